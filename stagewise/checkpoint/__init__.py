@@ -1,0 +1,1 @@
+"""Checkpoints that are audited before they count and verified when they are read."""

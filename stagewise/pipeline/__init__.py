@@ -1,0 +1,1 @@
+"""Who owns each name: layouts, planning, the name-preserving split and tied weights."""

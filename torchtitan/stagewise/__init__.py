@@ -1,0 +1,1 @@
+"""torchtitan's trainer with name-preserving stages and Stagewise checkpoints."""

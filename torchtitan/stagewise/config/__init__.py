@@ -1,0 +1,1 @@
+"""Job configs: the schema, and reading them from TOML files and flags."""

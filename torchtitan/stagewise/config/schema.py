@@ -1,0 +1,45 @@
+"""Upstream's job config with the keys that Stagewise adds and the defaults that it changes."""
+
+from dataclasses import dataclass, field
+
+from torchtitan.config import job_config as upstream
+
+
+@dataclass
+class Model(upstream.Model):
+    hf_assets_path: str = ""
+    """
+    A tokenizer file, a folder that holds one, or a Hugging Face model name.
+    Left empty, a SentencePiece model is trained on the built-in text and cached.
+    """
+
+    dropout: float = 0.0
+    """Dropout on the output of each attention and feed-forward block."""
+
+
+@dataclass
+class Training(upstream.Training):
+    dataset: str = "pydoc"
+    """The built-in "pydoc", upstream's "c4", a `datasets` name, or a file, folder or glob."""
+
+
+@dataclass
+class Checkpoint(upstream.Checkpoint):
+    last_save_model_only: bool = False
+    """Keep only the weights at the last step. Off, a finished run can be extended."""
+
+    interval_seconds: float = 0.0
+    """Also save when this many seconds have passed since the last save. 0 turns it off."""
+
+    link_frozen: bool = True
+    """Hard-link frozen weights to the previous step's file instead of writing them again."""
+
+    timeout_seconds: int = 1800
+    """How long a rank waits for the others during a save or a load."""
+
+
+@dataclass
+class JobConfig(upstream.JobConfig):
+    model: Model = field(default_factory=Model)
+    training: Training = field(default_factory=Training)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
