@@ -1,0 +1,131 @@
+"""Deciding what each stage holds, and on which rank it runs."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from stagewise.errors import LayoutError
+from stagewise.pipeline.balance import balance
+from stagewise.pipeline.layout import Layout, Stage
+from stagewise.pipeline.ownership import describe, named_state
+from stagewise.pipeline.units import Unit, find_units, is_norm
+
+Placement = Literal["loop", "v"]
+
+
+class StageSize(NamedTuple):
+    """What one stage holds. A weight that is tied across stages counts on each of them."""
+
+    parameters: int
+    bytes: int
+    """Of its parameters and its persistent buffers."""
+
+
+def plan_stages(
+    model: nn.Module,
+    pp_degree: int,
+    *,
+    num_stages: int | None = None,
+    placement: Placement = "loop",
+    modules: Sequence[Sequence[str]] | None = None,
+) -> Layout:
+    """Lay ``model``, which may be on the meta device, out over ``pp_degree`` pipeline ranks.
+
+    Args:
+        num_stages: A multiple of ``pp_degree``. By default one stage per rank, or two with ``placement="v"``.
+        placement: ``"loop"`` deals the stages to ranks 0, 1, 0, 1, and ``"v"`` to ranks 0, 1, 1, 0.
+        modules: The names that each stage holds. By default the stages are balanced by parameter count,
+            and each has at least one layer.
+    """
+    if modules is not None:
+        _check_lists(modules, num_stages)
+        num_stages = len(modules)
+    ranks = _place(pp_degree, num_stages, placement)
+    held = _balanced(model, len(ranks)) if modules is None else modules
+    return describe(model, [Stage(index, rank, tuple(held[index])) for index, rank in enumerate(ranks)])
+
+
+def stage_units(model: nn.Module) -> list[str]:
+    """The names that ``plan_stages`` deals out to stages, in forward order."""
+    return [unit.name for unit in _ordered_units(model)]
+
+
+def stage_sizes(model: nn.Module, layout: Layout) -> list[StageSize]:
+    """The size of each stage of the unsplit ``model``, by stage index."""
+    held: list[dict[int, torch.Tensor]] = [{} for _ in layout.stages]
+    for key, value in named_state(model).items():
+        if isinstance(value, torch.Tensor):
+            owner = layout.owner(key)
+            for stage in [owner] if owner else layout.stages:
+                held[stage.index][id(value)] = value
+    return [
+        StageSize(
+            parameters=sum(tensor.numel() for tensor in tensors.values() if isinstance(tensor, nn.Parameter)),
+            bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()),
+        )
+        for tensors in held
+    ]
+
+
+def _check_lists(modules: Sequence[Sequence[str]], num_stages: int | None) -> None:
+    if isinstance(modules, str) or any(isinstance(names, str) for names in modules):
+        raise LayoutError("modules takes one list of names per stage, such as [['embed', 'blocks.0'], ['head']].")
+    if num_stages not in (None, len(modules)):
+        raise LayoutError(f"num_stages is {num_stages}, but modules lists {len(modules)} stages. Leave num_stages out.")
+
+
+def _place(pp_degree: int, num_stages: int | None, placement: Placement) -> list[int]:
+    """The pipeline rank of each stage."""
+    if not isinstance(pp_degree, int) or pp_degree < 1:
+        raise LayoutError(f"pp_degree is {pp_degree!r}. It counts the pipeline's ranks, so give 1 or more.")
+    if placement == "v":
+        if num_stages not in (None, 2 * pp_degree):
+            raise LayoutError(
+                f"A V placement puts two stages on each rank, so {pp_degree} ranks need {2 * pp_degree} stages, "
+                f"not {num_stages}. Use that many, or placement='loop'."
+            )
+        return [*range(pp_degree), *reversed(range(pp_degree))]
+    if placement != "loop":
+        raise LayoutError(f"There is no placement {placement!r}. Use 'loop' or 'v'.")
+    count = pp_degree if num_stages is None else num_stages
+    if not isinstance(count, int) or count < 1 or count % pp_degree:
+        raise LayoutError(
+            f"{count} stages cannot be dealt evenly to {pp_degree} pipeline ranks. Use a multiple of {pp_degree}."
+        )
+    return [index % pp_degree for index in range(count)]
+
+
+def _balanced(model: nn.Module, num_stages: int) -> list[list[str]]:
+    groups = _around_layers(model, _ordered_units(model))
+    if not groups:
+        raise LayoutError(f"{type(model).__name__} has no parameters or buffers, so there is nothing to split.")
+    if num_stages > len(groups):
+        raise LayoutError(
+            f"{num_stages} stages are more than the {len(groups)} layer{'s' * (len(groups) > 1)} of "
+            f"{type(model).__name__}. Use at most {len(groups)}, or name each stage's modules yourself with "
+            "modules=[[...], ...], where a stage may hold only the embedding or only the head."
+        )
+    runs = balance([_count_parameters(model, group) for group in groups], num_stages)
+    return [[name for position in run for name in groups[position]] for run in runs]
+
+
+def _ordered_units(model: nn.Module) -> list[Unit]:
+    return find_units(model)
+
+
+def _around_layers(model: nn.Module, units: Sequence[Unit]) -> list[list[str]]:
+    """Group the units that stay together: each layer with what follows it, the first with what precedes it too."""
+    layers = [position for position, unit in enumerate(units) if unit.is_layer]
+    if len(layers) > 1 and is_norm(attrgetter(units[layers[-2]].name)(model)):
+        layers.pop()  # With no stack, the head counts as a layer; it still belongs with the final norm.
+    starts = [0, *layers[1:]] if units else []
+    return [[unit.name for unit in units[a:b]] for a, b in zip(starts, [*starts[1:], len(units)], strict=False)]
+
+
+def _count_parameters(model: nn.Module, names: Sequence[str]) -> int:
+    held = [attrgetter(name)(model) for name in names]
+    tensors = {p for unit in held for p in (unit.parameters() if isinstance(unit, nn.Module) else [unit])}
+    return sum(0 if nn.parameter.is_lazy(tensor) else tensor.numel() for tensor in tensors)
