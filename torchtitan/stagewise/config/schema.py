@@ -24,7 +24,19 @@ class Training(upstream.Training):
 
 
 @dataclass
+class Parallelism(upstream.Parallelism):
+    pipeline_parallel_split_points: list[str] = field(default_factory=list)
+    """The module that starts each stage after the first, such as "layers.4". Left empty, stages are balanced."""
+
+
+@dataclass
 class Checkpoint(upstream.Checkpoint):
+    interval: int = 500
+    """Save every this many steps. 0 turns it off; the last step is saved all the same."""
+
+    keep_latest_k: int = 10
+    """How many checkpoints to keep; 0 keeps all. 1 is safe: a step goes only once a newer one is committed."""
+
     last_save_model_only: bool = False
     """Keep only the weights at the last step. Off, a finished run can be extended."""
 
@@ -42,4 +54,5 @@ class Checkpoint(upstream.Checkpoint):
 class JobConfig(upstream.JobConfig):
     model: Model = field(default_factory=Model)
     training: Training = field(default_factory=Training)
+    parallelism: Parallelism = field(default_factory=Parallelism)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)

@@ -1,0 +1,146 @@
+"""The keys of torchtitan in 2024, and what each one means today."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torchtitan.stagewise.config.settings import Setting
+
+PP_DEGREE = "parallelism.pipeline_parallel_degree"
+MICROBATCHES = "experimental.pipeline_parallel_microbatches"
+_FLOAT8 = "quantize.linear.float8"
+
+
+@dataclass(frozen=True)
+class Renamed:
+    """The same setting under a new key. With a ``kind``, the value had that type and ``to_value`` converts it."""
+
+    key: str
+    kind: Any = None
+    to_value: Callable[[Any], Any] = lambda value: value
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A setting whose meaning depends on others. ``derive`` also gets the job's values, flags included."""
+
+    kind: Any
+    derive: Callable[[Setting, Mapping[str, Any]], dict[str, Any]]
+    rereads: str | None = None
+    """Today's key whose value meant something else beside this one."""
+
+
+@dataclass(frozen=True)
+class Retired:
+    """A setting with no meaning today. ``consequence`` says what a user who set this value loses by that."""
+
+    kind: Any
+    consequence: Callable[[Any], str | None] = lambda value: None
+
+
+def _microbatch_size(count: Setting, job: Mapping[str, Any]) -> dict[str, Any]:
+    batch = job["training.local_batch_size"]
+    if job[PP_DEGREE] == 1 or batch < 1:
+        return {}
+    if count.value < 1 or batch % count.value:
+        raise count.error(
+            f"{count.key} = {count.value} does not cut a local batch of {batch} into equal parts. "
+            f"Use a positive divisor of {batch}, or change the batch size."
+        )
+    return {"parallelism.pipeline_parallel_microbatch_size": batch // count.value}
+
+
+def _data_parallel_degree(degree: Setting, job: Mapping[str, Any]) -> dict[str, Any]:
+    if job.get("training.data_parallel_type") == "ddp":
+        return {"parallelism.data_parallel_replicate_degree": degree.value}
+    return {"parallelism.data_parallel_shard_degree": degree.value}
+
+
+def _data_parallel_type(kind: Setting, job: Mapping[str, Any]) -> dict[str, Any]:
+    if kind.value == "fsdp":
+        return {}
+    unsharded = {"parallelism.data_parallel_shard_degree": 1}
+    if "training.data_parallel_degree" in job or job["parallelism.data_parallel_replicate_degree"] != 1:
+        return unsharded
+    return unsharded | {"parallelism.data_parallel_replicate_degree": job["parallelism.data_parallel_shard_degree"]}
+
+
+def _interval(unit: Setting, job: Mapping[str, Any]) -> dict[str, Any]:
+    if unit.value == "steps":
+        return {}
+    return {"checkpoint.interval_seconds": float(job["checkpoint.interval"]), "checkpoint.interval": 0}
+
+
+def _float8(enable: Setting, job: Mapping[str, Any]) -> dict[str, Any]:
+    converters = job["model.converters"]
+    if enable.value == (_FLOAT8 in converters):
+        return {}
+    return {"model.converters": [*converters, _FLOAT8] if enable.value else [c for c in converters if c != _FLOAT8]}
+
+
+def _other_norm(norm: str) -> str | None:
+    if norm.endswith("rmsnorm"):
+        return None
+    return (
+        "THE MODEL WILL DIFFER from the one this job trained in 2024. Llama now always uses RMSNorm, "
+        "so that job's losses and checkpoints do not carry over"
+    )
+
+
+def _opposite(key: str) -> Renamed:
+    return Renamed(key, bool, lambda on: not on)
+
+
+def _moved(old: str, new: str, *names: str) -> dict[str, Renamed]:
+    return {f"{old}.{name}": Renamed(f"{new}.{name}") for name in names}
+
+
+_FLOAT8_OPTIONS = ("enable_fsdp_float8_all_gather", "precompute_float8_dynamic_scale_for_fsdp")
+
+OLD_KEYS: dict[str, Renamed | Derived | Retired] = {
+    "job.use_for_integration_test": Retired(bool),
+    "job.print_args": Renamed("job.print_config"),
+    "model.tokenizer_path": Renamed("model.hf_assets_path"),
+    "model.norm_type": Retired(
+        Literal["rmsnorm", "compiled_rmsnorm", "fused_rmsnorm", "layernorm", "np_layernorm"], _other_norm
+    ),
+    "optimizer.fused": Renamed("optimizer.implementation", bool, lambda fused: "fused" if fused else "foreach"),
+    "training.batch_size": Renamed("training.local_batch_size"),
+    "training.warmup_steps": Renamed("lr_scheduler.warmup_steps"),
+    "training.compile": Renamed("compile.enable"),
+    "training.data_parallel_degree": Derived(int, _data_parallel_degree),
+    "training.data_parallel_type": Derived(Literal["fsdp", "ddp"], _data_parallel_type),
+    "training.enable_loss_parallel": _opposite("parallelism.disable_loss_parallel"),
+    **_moved("training", "parallelism", "tensor_parallel_degree", "disable_loss_parallel"),
+    **_moved("training", "parallelism", "data_parallel_replicate_degree", "data_parallel_shard_degree"),
+    **_moved("training", "debug", "seed", "deterministic"),
+    "training.enable_float8_linear": Derived(bool, _float8),
+    "float8.enable_float8_linear": Derived(bool, _float8),
+    **_moved("training", _FLOAT8, *_FLOAT8_OPTIONS),
+    **_moved("float8", _FLOAT8, *_FLOAT8_OPTIONS),
+    **_moved("experimental", "parallelism", "pipeline_parallel_degree", "pipeline_parallel_split_points"),
+    **_moved("experimental", "parallelism", "pipeline_parallel_schedule", "pipeline_parallel_schedule_csv"),
+    **_moved("experimental", "parallelism", "context_parallel_degree", "context_parallel_rotate_method"),
+    **_moved("experimental", "parallelism", "enable_async_tensor_parallel"),
+    MICROBATCHES: Derived(int, _microbatch_size),
+    "experimental.pipeline_parallel_split_mode": Retired(Literal["manual", "tracer"]),
+    "experimental.enable_compiled_autograd": Retired(bool),
+    "experimental.custom_args_module": Renamed("job.custom_config_module"),
+    "checkpoint.enable_checkpoint": Renamed("checkpoint.enable"),
+    "checkpoint.interval_type": Derived(Literal["steps", "seconds"], _interval, rereads="checkpoint.interval"),
+    "checkpoint.model_weights_only": Renamed("checkpoint.last_save_model_only"),
+    "metrics.enable_color_printing": _opposite("metrics.disable_color_printing"),
+    "metrics.rank_0_only": _opposite("metrics.save_for_all_ranks"),
+    "memory_estimation.enabled": Renamed("memory_estimation.enable"),
+}
+
+
+def old_defaults(file_keys: Mapping[str, Any], job: Mapping[str, Any]) -> dict[str, Any]:
+    """What a 2024 file meant by leaving keys out, where today's default would do something else."""
+    defaults = {}
+    if "checkpoint.enable_checkpoint" in file_keys and job["checkpoint.enable"]:
+        defaults["checkpoint.keep_latest_k"] = 0  # Today's default would delete checkpoints that the job used to keep.
+    degree, batch = job[PP_DEGREE], job["training.local_batch_size"]
+    if "experimental.pipeline_parallel_degree" in file_keys and 1 < degree <= batch and batch % degree == 0:
+        defaults["parallelism.pipeline_parallel_microbatch_size"] = batch // degree
+    return defaults
