@@ -1,0 +1,15 @@
+"""Tokenizers, and data loaders whose position does not depend on the parallel layout."""
+
+from torchtitan.stagewise.data.builders import build_dataloader, build_validation_dataloader, prepare_data
+from torchtitan.stagewise.data.loader import TrainingLoader
+from torchtitan.stagewise.data.tokenizer import Tokenizer
+from torchtitan.stagewise.data.tokenizer_lookup import build_tokenizer
+
+__all__ = [
+    "Tokenizer",
+    "TrainingLoader",
+    "build_dataloader",
+    "build_tokenizer",
+    "build_validation_dataloader",
+    "prepare_data",
+]

@@ -1,0 +1,90 @@
+"""From a job's config to its loaders, and the check of tokenizer and data that comes before any rank starts."""
+
+import logging
+from functools import partial
+
+from stagewise.errors import ConfigError
+from torchtitan.stagewise.config.schema import JobConfig
+from torchtitan.stagewise.data.cache import cache_root, digest
+from torchtitan.stagewise.data.cached import CachedSamples, token_cache
+from torchtitan.stagewise.data.child import run_in_child
+from torchtitan.stagewise.data.loader import Feed, TrainingLoader, ValidationLoader
+from torchtitan.stagewise.data.order import Order
+from torchtitan.stagewise.data.samples import Samples, Share
+from torchtitan.stagewise.data.sources import Section, find_corpus, registered_loader
+from torchtitan.stagewise.data.streamed import StreamedSamples
+from torchtitan.stagewise.data.tokenizer import Tokenizer
+from torchtitan.stagewise.data.tokenizer_lookup import build_tokenizer
+
+logger = logging.getLogger("stagewise.data")
+
+# Ranks that are forked inherit this, and so do not ask a remote source again what their launcher has asked.
+_checked_sources: set[str] = set()
+
+
+def build_dataloader(dp_world_size: int, dp_rank: int, tokenizer: Tokenizer, job_config: JobConfig) -> TrainingLoader:
+    """The training loader of one data-parallel rank. No rank talks to another, here or later."""
+    training = job_config.training
+    samples = _open_samples(job_config, "training", tokenizer)
+    share = Share(dp_rank, dp_world_size, training.local_batch_size)
+    step_size = max(training.global_batch_size, share.round_size)
+    if isinstance(samples, CachedSamples) and samples.per_epoch < step_size:
+        logger.warning(
+            f"{samples.name} holds only {samples.per_epoch} samples and a step takes {step_size}, "
+            "so samples are repeated within a step."
+        )
+    order = Order(job_config.debug.seed or 0, training.shuffle)
+    return TrainingLoader(Feed(samples, share, training.dataloader), order, tokenizer.fingerprint)
+
+
+def build_validation_dataloader(
+    dp_world_size: int, dp_rank: int, tokenizer: Tokenizer, job_config: JobConfig, infinite: bool = False
+) -> ValidationLoader:
+    """The loader for ``[validation]``. Unless ``infinite``, it ends with the last round that is full."""
+    validation = job_config.validation
+    samples = _open_samples(job_config, "validation", tokenizer)
+    share = Share(dp_rank, dp_world_size, validation.local_batch_size)
+    return ValidationLoader(Feed(samples, share, validation.dataloader), infinite)
+
+
+def prepare_data(job_config: JobConfig, vocab_size: int) -> None:
+    """Check tokenizer and data, and fill the caches. The calling process is left without new threads."""
+    tokenizer = build_tokenizer(job_config)
+    if tokenizer.get_vocab_size() > vocab_size:
+        raise ConfigError(
+            f"The tokenizer {job_config.model.hf_assets_path or 'that is built in'} has "
+            f"{tokenizer.get_vocab_size():,} tokens, but the vocabulary of {job_config.model.name} "
+            f"{job_config.model.flavor} has only {vocab_size:,}. Choose a model with a larger vocabulary, "
+            "or a smaller tokenizer with --model.hf_assets_path."
+        )
+    _prepare(job_config, "training", tokenizer)
+    if job_config.validation.enable:
+        _prepare(job_config, "validation", tokenizer)
+
+
+def _prepare(job_config: JobConfig, section: Section, tokenizer: Tokenizer) -> None:
+    settings = getattr(job_config, section)
+    purpose = f"read {settings.dataset_path or settings.dataset}"
+    if not registered_loader(settings.dataset) and not (corpus := find_corpus(job_config, section)).streamed:
+        entry = token_cache(corpus, tokenizer, cache_root(job_config.training.cache_folder))
+        if not entry.is_whole():
+            run_in_child(entry.fill, purpose)
+        CachedSamples(corpus, entry, settings.seq_len)
+        return
+    request = digest(section, repr(settings), repr(job_config.training), tokenizer.fingerprint)
+    if request not in _checked_sources:
+        run_in_child(partial(_read_one_sample, job_config, section, tokenizer), purpose)
+        _checked_sources.add(request)
+
+
+def _read_one_sample(job_config: JobConfig, section: Section, tokenizer: Tokenizer) -> None:
+    samples = _open_samples(job_config, section, tokenizer)
+    next(samples.read(samples.seek(Order(seed=0, shuffle=False), 0), Share(rank=0, ranks=1, batch_size=1)))
+
+
+def _open_samples(job_config: JobConfig, section: Section, tokenizer: Tokenizer) -> Samples:
+    corpus = find_corpus(job_config, section)
+    seq_len = getattr(job_config, section).seq_len
+    if corpus.streamed:
+        return StreamedSamples(corpus, tokenizer, seq_len)
+    return CachedSamples(corpus, token_cache(corpus, tokenizer, cache_root(job_config.training.cache_folder)), seq_len)

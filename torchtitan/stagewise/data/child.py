@@ -1,0 +1,63 @@
+"""Runs work in a forked child, so that the caller is still safe to fork afterwards.
+
+Arrow, the tokenizers and the hub's client start threads and open connections that they never give up. A rank forked
+from a process that has them inherits their locks without the threads that would release them.
+"""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from stagewise.errors import ConfigError, StagewiseError
+
+_REFUSED = 2
+
+
+def run_in_child(work: Callable[[], object], purpose: str) -> None:
+    """Call ``work`` for its effect on the disk. A ``ConfigError`` that it raises is raised here."""
+    _flush()
+    reading_end, writing_end = os.pipe()
+    child = os.fork()
+    if child == 0:
+        _work_and_exit(work, writing_end)
+    os.close(writing_end)
+    try:
+        with open(reading_end, "rb") as pipe:
+            message = pipe.read().decode(errors="replace")
+    except BaseException:
+        os.kill(child, signal.SIGKILL)
+        raise
+    finally:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status == _REFUSED:
+        raise ConfigError(message)
+    if status < 0:
+        raise StagewiseError(f"The process that had to {purpose} was killed by {signal.Signals(-status).name}.")
+    if status:
+        raise StagewiseError(f"Could not {purpose}:\n{message}")
+
+
+def _work_and_exit(work: Callable[[], object], pipe: int) -> NoReturn:
+    status, message = 1, ""
+    try:
+        work()
+        status = 0
+    except ConfigError as error:
+        status, message = _REFUSED, str(error)
+    except BaseException:
+        message = traceback.format_exc()
+    finally:
+        try:
+            with open(pipe, "wb") as stream:
+                stream.write(message.encode(errors="backslashreplace"))
+            _flush()
+        finally:
+            os._exit(status)  # The exit handlers are the parent's.
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()

@@ -1,0 +1,107 @@
+"""From a file's bytes to lines of text: compression, encodings and line ends. Nothing is guessed or replaced."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stagewise.errors import ConfigError
+
+LFS_POINTER = b"version https://git-lfs"
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_NOT_TEXT = {
+    LFS_POINTER: "is a Git LFS pointer, not the data itself. Fetch it with `git lfs pull`",
+    b"PK\x03\x04": "is a zip archive or a workbook. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "is an Office document. Save it as CSV or as plain text",
+    b"%PDF-": "is a PDF. Extract its text first",
+    b"{\\rtf": "is rich text. Save it as plain text",
+}
+_UNDECODED = re.compile("[\x00\udc80-\udcff]")
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Open a file, and unpack it if its first bytes say that it is compressed."""
+    try:
+        with path.open("rb") as raw, _unpacked(raw) as stream:
+            yield stream
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        raise ConfigError(f"Cannot read {path}: {cause}.") from error
+
+
+def _unpacked(raw: io.BufferedReader) -> Any:
+    head = raw.peek(10)
+    if head.startswith(b"\x1f\x8b"):
+        return gzip.open(raw)
+    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
+        return bz2.open(raw)
+    if head.startswith(b"\xfd7zXZ\x00"):
+        return lzma.open(raw)
+    if head.startswith(b"\x28\xb5\x2f\xfd"):
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(raw, "zstd")
+    return raw
+
+
+def read_head(path: Path) -> bytes:
+    """The first bytes of the file's content."""
+    with open_bytes(path) as stream:
+        return stream.read(1024)
+
+
+def read_lines(path: Path, default_encoding: str) -> Iterator[str]:
+    """Yield the lines, with every kind of line end as ``\\n``. A byte-order mark overrides ``default_encoding``."""
+    encoding = _encoding_of(path, default_encoding)
+    # Bad bytes are let through as lone surrogates, so that the message can name their line.
+    with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
+        number = 0
+        try:
+            for number, line in enumerate(text, 1):
+                if found := _UNDECODED.search(line):
+                    raise _misencoded(f"{path}, line {number}", encoding, ord(found[0]) & 0xFF)
+                # Files that were joined end to end have a mark at each seam, and DOS ends a file with Ctrl-Z.
+                yield line.removeprefix("\ufeff").removesuffix("\x1a")
+        except UnicodeError as error:
+            raise ConfigError(f"{path} is not valid {encoding} after line {number}: {error}.") from error
+
+
+def _encoding_of(path: Path, default: str) -> str:
+    head = read_head(path)
+    for start, verdict in _NOT_TEXT.items():
+        if head.startswith(start):
+            raise ConfigError(f"{path} {verdict}.")
+    if head[257:262] == b"ustar" and b"\0" in head:
+        raise ConfigError(f"{path} is a tar archive. Unpack it and give the folder.")
+    try:
+        return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), codecs.lookup(default).name)
+    except LookupError:
+        raise ConfigError(f"training.text_encoding is {default!r}, which is not the name of an encoding.") from None
+
+
+def _misencoded(place: str, encoding: str, byte: int) -> ConfigError:
+    if byte == 0:
+        return ConfigError(
+            f"{place} holds a zero byte, so the file is binary, or UTF-16 without a byte-order mark. "
+            "Save it as UTF-8, or pass --training.text_encoding utf-16-le (or utf-16-be)."
+        )
+    return ConfigError(
+        f"{place} is not valid {encoding} (byte 0x{byte:02x}). Save the file as UTF-8, "
+        "or name its encoding, as in --training.text_encoding cp1252."
+    )

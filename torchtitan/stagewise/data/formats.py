@@ -1,0 +1,124 @@
+"""Reads the documents of one local file.
+
+The file readers of `datasets` infer types, so that a text such as "NA" or "2024-01-01" stops being text, and they
+report an error without its line. These readers take their place.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any
+
+from stagewise.errors import ConfigError
+from torchtitan.stagewise.data.columns import as_text, find_column, same_name, text_of
+from torchtitan.stagewise.data.decoding import read_head, read_lines
+from torchtitan.stagewise.data.tables import read_table
+
+_COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The ``text_*`` keys of ``[training]``."""
+
+    column: str
+    unit: str
+    encoding: str
+
+
+def format_suffix(path: Path) -> str:
+    """The suffix that tells the format: ``.jsonl`` for ``a.JSONL.gz``."""
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+def read_documents(path: Path, options: ReadOptions) -> Iterator[str]:
+    """Yield the file's documents in order. Some may be blank."""
+    is_parquet = read_head(path).startswith(b"PAR1\x15")
+    return (_read_parquet if is_parquet else READERS.get(format_suffix(path), _read_text))(path, options)
+
+
+def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
+    _refuse_records(path, options)
+    lines = read_lines(path, options.encoding)
+    if options.unit == "line":
+        yield from (line.rstrip() for line in lines)
+    elif options.unit == "paragraph":
+        yield from ("".join(group).rstrip() for _, group in groupby(lines, key=str.isspace))
+    else:
+        yield "".join(lines).lstrip("\n").rstrip()
+
+
+def _refuse_records(path: Path, options: ReadOptions) -> None:
+    """Records under a name that says plain text would be trained on with their keys and delimiters."""
+    first = next((line for line in read_lines(path, options.encoding) if line.strip()), "")
+    if "\t" in first.strip() and any(same_name(cell.strip('"\n'), options.column) for cell in first.split("\t")):
+        raise ConfigError(f"{path} starts with the header of a table. Rename it to end in .tsv.")
+    record = _json_or_none(first)
+    if isinstance(record, dict) and any(same_name(key, options.column) for key in record):
+        raise ConfigError(f"{path} starts with a JSON record. Rename it to end in .jsonl.")
+
+
+def _json_or_none(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _read_json(path: Path, options: ReadOptions) -> Iterator[str]:
+    for place, record in _json_records(path, options.encoding):
+        if record is not None and not isinstance(record, dict):
+            raise ConfigError(f'{place} is not a record. Write each one as {{"{options.column}": "..."}}.')
+        yield text_of(record or {}, options.column, place)
+
+
+def _json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    """One record a line, or one list of records: both go by the name ``.json``."""
+    lines = read_lines(path, encoding)
+    started = False
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        if not started and line.lstrip().startswith("["):
+            records = _parse("".join(chain([line], lines)), path, number)
+            yield from ((f"{path}, record {index}", record) for index, record in enumerate(records, 1))
+        else:
+            yield f"{path}, line {number}", _parse(line.rstrip(), path, number)
+        started = True
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        raise ConfigError(
+            f"{path}, line {first_line + error.lineno - 1} is not valid JSON: {error.msg} (column {error.colno}). "
+            "The file must hold one whole record on each line, or one list of records."
+        ) from None
+
+
+def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
+    return read_table(read_lines(path, options.encoding), options.column, path)
+
+
+def _read_parquet(path: Path, options: ReadOptions) -> Iterator[str]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
+            column = find_column(file.schema_arrow.names, options.column, str(path))
+            batches = file.iter_batches(batch_size=1024, columns=[column], use_threads=False)
+            values = chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
+            yield from (as_text(value, column, f"{path}, row {number}") for number, value in enumerate(values, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ConfigError(f"{path} is not a whole, uncompressed Parquet file: {error}") from error
+
+
+READERS: dict[str, Callable[[Path, ReadOptions], Iterator[str]]] = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), _read_text),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _read_json),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), _read_table),
+    **dict.fromkeys((".parquet", ".pq"), _read_parquet),
+}

@@ -1,0 +1,170 @@
+"""The loaders that the trainer iterates, and the state that a checkpoint keeps of them."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torchtitan.components.dataloader import BaseDataLoader
+from torchtitan.config.job_config import DataLoader as LoaderSettings
+
+from stagewise.errors import ConfigError, UnsupportedCheckpointError
+from torchtitan.stagewise.data.order import Order
+from torchtitan.stagewise.data.samples import Position, Rounds, Samples, Share
+
+logger = logging.getLogger("stagewise.data")
+
+Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
+
+_STATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One rank's batches from any position."""
+
+    samples: Samples
+    share: Share
+    settings: LoaderSettings
+
+    def rounds(self, start: Position) -> Rounds:
+        rounds = self.samples.read(start, self.share)
+        depth = self.settings.num_workers * (self.settings.prefetch_factor or 2)
+        return _read_ahead(rounds, depth) if depth > 0 else rounds
+
+    def batch(self, windows: np.ndarray) -> Batch:
+        inputs, labels = (torch.from_numpy(np.array(part, np.int64)) for part in (windows[:, :-1], windows[:, 1:]))
+        if self.settings.pin_memory and torch.cuda.is_available():
+            inputs, labels = inputs.pin_memory(), labels.pin_memory()
+        return {"input": inputs}, labels
+
+
+def _read_ahead(rounds: Rounds, depth: int) -> Rounds:
+    """Each round travels with its position, so what was read but not handed out never reaches a checkpoint."""
+    reader = ThreadPoolExecutor(1, "stagewise-data")
+    try:
+        pending = deque(reader.submit(rounds.__next__) for _ in range(depth))
+        while True:
+            pending.append(reader.submit(rounds.__next__))
+            yield pending.popleft().result()
+    finally:
+        reader.shutdown(wait=False, cancel_futures=True)
+
+
+class TrainingLoader(BaseDataLoader):
+    """Endless batches. The state is the same on every rank and fits any data-parallel degree and batch size."""
+
+    def __init__(self, feed: Feed, order: Order, tokenizer_fingerprint: str) -> None:
+        self._feed, self._samples, self._order = feed, feed.samples, order
+        self._tokenizer = tokenizer_fingerprint
+        self._position = self._samples.seek(order, 0)
+
+    def __iter__(self) -> Iterator[Batch]:
+        while True:
+            with closing(self._feed.rounds(self._position)) as rounds:
+                for windows, position in rounds:
+                    self._advance(position)
+                    yield self._feed.batch(windows)
+                    if self._position is not position:  # A state was loaded in the meantime.
+                        break
+
+    def _advance(self, position: Position) -> None:
+        # Epochs 2, 4, 8 and so on, or a small corpus would fill the log.
+        if (position.epoch + 1).bit_length() > (self._position.epoch + 1).bit_length():
+            logger.info(f"Starting epoch {position.epoch + 1} of {self._samples.name}")
+        self._position = position
+
+    def skip_to(self, samples_seen: int) -> None:
+        """Go on after so many samples, counted over all ranks. A stream must be tokenized up to there."""
+        if samples_seen < 0:
+            raise ValueError(f"samples_seen must not be negative, but is {samples_seen}")
+        self._position = self._samples.seek(self._order, samples_seen)
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self._position
+        return {
+            "version": _STATE_VERSION,
+            "samples": position.samples,
+            "epoch": position.epoch,
+            "cursor": dict(position.cursor),
+            "seed": position.order.seed,
+            "order": "shuffled" if position.order.shuffle else "stored",
+            "data": self._samples.fingerprint,
+            "tokenizer": self._tokenizer,
+            "seq_len": self._samples.seq_len,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not state_dict:
+            return
+        if "version" not in state_dict:
+            logger.warning(
+                "The checkpoint's data position is upstream torchtitan's, a pickle for each rank, and is not read."
+            )
+            return
+        if state_dict["version"] != _STATE_VERSION:
+            raise UnsupportedCheckpointError(
+                f"The checkpoint's data position has version {state_dict['version']}, and this release reads "
+                f"version {_STATE_VERSION}. Upgrade Stagewise."
+            )
+        self._position = self._restore(state_dict)
+
+    def _restore(self, state: dict[str, Any]) -> Position:
+        changes = self._changes(state)
+        notice = f"{' and '.join(changes)} changed since the checkpoint."
+        notice = notice[0].upper() + notice[1:] if notice.startswith("the") else notice
+        if state["data"] != self._samples.fingerprint:
+            logger.warning(f"{notice} Reading starts at the beginning of {self._samples.name}.")
+            return self._samples.seek(self._order, 0)
+        order = Order(state["seed"], state["order"] == "shuffled")
+        if order != self._order and (order.shuffle or self._order.shuffle):
+            logger.warning(
+                "debug.seed or training.shuffle changed since the checkpoint. The data keeps its saved order "
+                f"({state['order']}, seed {order.seed}), so that no sample is repeated or skipped."
+            )
+        position = Position(order, state["samples"], state["epoch"], dict(state["cursor"]))
+        if changes:
+            position, outcome = self._samples.carry_over(position)
+            logger.warning(f"{notice} {outcome}")
+        return position
+
+    def _changes(self, state: dict[str, Any]) -> list[str]:
+        now = self.state_dict()
+        labels = {
+            "data": "the data",
+            "tokenizer": "the tokenizer",
+            "seq_len": f"training.seq_len (from {state['seq_len']} to {now['seq_len']})",
+        }
+        return [label for key, label in labels.items() if state[key] != now[key]]
+
+
+class ValidationLoader(BaseDataLoader):
+    """The same batches at every iteration, in stored order. Every rank gets as many, and all are full."""
+
+    def __init__(self, feed: Feed, infinite: bool) -> None:
+        self._feed, self._infinite = feed, infinite
+        self._start = feed.samples.seek(Order(seed=0, shuffle=False), 0)
+        if not infinite and next(feed.samples.read(self._start, feed.share))[1].epoch > 0:
+            raise ConfigError(
+                f"{feed.samples.name} is too small for one validation batch of {feed.share.round_size} samples of "
+                f"{feed.samples.seq_len} tokens over all ranks. Add text, or lower validation.local_batch_size or "
+                "validation.seq_len."
+            )
+
+    def __iter__(self) -> Iterator[Batch]:
+        with closing(self._feed.rounds(self._start)) as rounds:
+            for windows, position in rounds:
+                if position.epoch > 0 and not self._infinite:
+                    return
+                yield self._feed.batch(windows)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """There is no position to restore."""

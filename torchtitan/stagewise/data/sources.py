@@ -1,0 +1,170 @@
+"""Decides what ``dataset`` and ``dataset_path`` stand for: built-in text, files, a registered loader or a hub name."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, replace
+from functools import partial
+from importlib import import_module
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, Literal
+
+from torchtitan.hf_datasets import DatasetConfig
+
+from stagewise.errors import ConfigError
+from stagewise.names import suggest
+from torchtitan.stagewise.config.schema import JobConfig
+from torchtitan.stagewise.data import hub
+from torchtitan.stagewise.data.builtin import CORPORA
+from torchtitan.stagewise.data.columns import as_text, text_of
+from torchtitan.stagewise.data.corpus import Corpus
+from torchtitan.stagewise.data.files import find_files
+from torchtitan.stagewise.data.formats import READERS, ReadOptions, format_suffix, read_documents
+
+Section = Literal["training", "validation"]
+
+_UPSTREAM_TABLE = "torchtitan.hf_datasets.text_datasets"
+_UPSTREAM_STREAMS = ("c4", "c4_validation")
+_UPSTREAM_C4 = "allenai/c4"
+_CHECKOUT_DATA = {"c4_test": "tests/assets/c4_test", "c4_mini": "torchtitan/datasets/c4_mini"}
+
+
+def find_corpus(job_config: JobConfig, section: Section) -> Corpus:
+    """The corpus of a section. Only a registered loader is called, to learn whether it streams."""
+    corpus = _find(job_config, section)
+    mode = job_config.training.dataset_mode
+    # The mode is chosen for the size of the training data, which says nothing about the validation data.
+    return corpus if mode == "auto" or section == "validation" else replace(corpus, streamed=mode == "stream")
+
+
+def registered_loader(name: str) -> DatasetConfig | None:
+    """The entry in upstream's table. Whoever added one has imported the table, so we need not."""
+    name = name.lower()
+    table = import_module(_UPSTREAM_TABLE) if name in _UPSTREAM_STREAMS else sys.modules.get(_UPSTREAM_TABLE)
+    entry = table.DATASETS.get(name) if table else None
+    return None if entry is None or entry.path == _CHECKOUT_DATA.get(name) else entry
+
+
+def _find(job_config: JobConfig, section: Section) -> Corpus:
+    training, settings = job_config.training, getattr(job_config, section)
+    name, path = settings.dataset, settings.dataset_path
+    options = ReadOptions(training.text_column, training.text_unit, training.text_encoding)
+    if entry := registered_loader(name):
+        return _from_loader(name, entry, path or entry.path)
+    if checkout_path := _CHECKOUT_DATA.get(name.lower()):
+        return _from_disk(_require_checkout_data(name, path or checkout_path, section), options)
+    if not path and name.lower() in CORPORA:
+        return _from_memory(name.lower(), CORPORA[name.lower()]())
+    if path or _is_path(name):
+        return _from_disk(path or name, options)
+    if "/" in name:
+        return _from_hub(name, "train" if section == "training" else "validation", options.column)
+    known = [*CORPORA, *_UPSTREAM_STREAMS, *getattr(sys.modules.get(_UPSTREAM_TABLE), "DATASETS", ())]
+    raise ConfigError(
+        f"{section}.dataset is {name!r}, which is neither a file or folder, nor a Hugging Face name (owner/name), "
+        f"nor one of {', '.join(dict.fromkeys(known))}.{suggest(name, known)}"
+    )
+
+
+def _is_path(name: str) -> bool:
+    path = Path(name).expanduser()
+    return bool(name) and (
+        path.exists() or format_suffix(path) in READERS or not hub.could_be_name(name.partition(":")[0])
+    )
+
+
+def _require_checkout_data(name: str, location: str, section: Section) -> str:
+    if Path(location).expanduser().exists():
+        return location
+    builtin = "pydoc" if section == "training" else "pydoc_validation"
+    unset = "" if location in _CHECKOUT_DATA.values() else f' --{section}.dataset_path ""'
+    raise ConfigError(
+        f"{name} is test data of a torchtitan checkout, and {location} is not here. "
+        f"Pass --{section}.dataset {builtin}{unset} for the built-in text, or give the path of your own files."
+    )
+
+
+def _from_memory(name: str, documents: list[str]) -> Corpus:
+    def open_dataset() -> Any:
+        return _datasets().Dataset.from_dict({"text": documents})
+
+    return Corpus(name, lambda: documents, open_dataset, itemgetter("text"), streamed=False)
+
+
+def _from_disk(location: str, options: ReadOptions) -> Corpus:
+    folder = Path(location).expanduser().absolute()
+    if (folder / "state.json").is_file() and (arrow_files := sorted(folder.glob("*.arrow"))):
+        load = partial(_opened, location, lambda: _datasets().load_from_disk(str(folder)))
+        extract = partial(text_of, column=options.column, place=location)
+        return Corpus(location, partial(_stamps, arrow_files, options), load, extract, streamed=False)
+    files = find_files(location)
+
+    def open_dataset() -> Any:
+        return _datasets().IterableDataset.from_generator(_rows, gen_kwargs={"files": files, "options": options})
+
+    return Corpus(location, partial(_stamps, files, options), open_dataset, itemgetter("text"), streamed=False)
+
+
+def _rows(files: list[Path], options: ReadOptions) -> Iterator[dict[str, str]]:
+    return ({"text": text} for file in files for text in read_documents(file, options))
+
+
+def _stamps(files: list[Path], options: ReadOptions) -> object:
+    try:
+        stats = [(str(file.resolve()), file.stat()) for file in files]
+    except OSError as error:
+        raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    # A copy that keeps size and modification time (cp -p, rsync, tar) still has a new change time.
+    return astuple(options), [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+
+
+def _from_hub(name: str, default_split: str, column: str) -> Corpus:
+    repository, _, rest = name.partition(":")
+    subset, _, split = rest.partition(":")
+    split = split or default_split
+
+    def load() -> Any:
+        hub.require_dataset(repository)
+        return _datasets().load_dataset(repository, subset or None, split=split, streaming=True)
+
+    extract = partial(text_of, column=column, place=name)
+    version = [repository, subset, split, column]
+    return Corpus(name, lambda: version, partial(_opened, name, load), extract, streamed=True)
+
+
+def _from_loader(name: str, entry: DatasetConfig, path: str) -> Corpus:
+    datasets = _datasets()
+    if path == _UPSTREAM_C4:
+        hub.require_dataset(path)
+    dataset = _opened(f"{name} ({path})", partial(entry.loader, path))
+    if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+        raise ConfigError(
+            f"The loader of {name} returned a {type(dataset).__name__}, not a Dataset or an IterableDataset. "
+            "If it calls load_dataset, pass a split."
+        )
+
+    def version() -> object:
+        code = _opened(name, lambda: datasets.fingerprint.Hasher.hash(entry.sample_processor))
+        return [name, path, getattr(dataset, "_fingerprint", None), code]
+
+    def extract(row: dict[str, Any]) -> str:
+        return as_text(entry.sample_processor(row), "sample_processor(row)", name)
+
+    return Corpus(name, version, lambda: dataset, extract, streamed=isinstance(dataset, datasets.IterableDataset))
+
+
+def _opened(name: str, load: Callable[[], Any]) -> Any:
+    try:
+        return load()
+    except ConfigError:
+        raise
+    except Exception as error:  # A user's loader may raise anything, and `datasets` nearly does.
+        raise ConfigError(f"Cannot open the data set {name}: {type(error).__name__}: {error}") from error
+
+
+def _datasets() -> Any:
+    import datasets
+
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+    return datasets

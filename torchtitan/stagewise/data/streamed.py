@@ -1,0 +1,112 @@
+"""A corpus that is tokenized while the job trains.
+
+Where a sample begins depends on the length of every document before it. So every rank tokenizes the whole stream
+and keeps its own share: that is the price of a position that all ranks agree on without talking.
+"""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, count, islice
+
+import numpy as np
+
+from torchtitan.stagewise.data.cache import digest
+from torchtitan.stagewise.data.corpus import Corpus
+from torchtitan.stagewise.data.order import Order
+from torchtitan.stagewise.data.samples import Position, Rounds, Share
+from torchtitan.stagewise.data.tokenizer import Tokenizer
+
+logger = logging.getLogger("stagewise.data")
+
+# Documents are shuffled within a block. Unlike a shuffle buffer, a block can be read again, so a resume loses none.
+_BLOCK_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class _Cursor:
+    """A block, and how far into it reading has come."""
+
+    shards_done: int = 0
+    row: int = 0
+    tokens_used: int = 0
+    text: str = ""
+    """The digest of the block, by which a resume notices that the stream has changed."""
+
+    tokenizer: str = ""
+
+
+class StreamedSamples:
+    """A resume opens one shard, passes over its rows up to the block, and tokenizes from there."""
+
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> None:
+        self._corpus, self._tokenizer = corpus, tokenizer
+        self.name, self.seq_len = corpus.name, seq_len
+        first = next(corpus.documents(), None)
+        if first is None:
+            raise corpus.too_small(0, seq_len)
+        self.fingerprint = digest("stream", corpus.shard_count, first)
+
+    def read(self, start: Position, share: Share) -> Rounds:
+        windows = self._windows(start)
+        for samples in count(start.samples + share.round_size, share.round_size):
+            taken = list(islice(windows, share.round_size))
+            _, epoch, block, used = taken[-1]
+            position = Position(start.order, samples, epoch, asdict(replace(block, tokens_used=used)))
+            yield np.stack([taken[place][0] for place in share.places]), position
+
+    def seek(self, order: Order, samples: int) -> Position:
+        start = Position(order, cursor=asdict(_Cursor()))
+        if not samples:
+            return start
+        logger.info(f"Tokenizing {self.name} from its start to find sample {samples:,}")
+        _, epoch, block, used = next(islice(self._windows(start), samples - 1, None))
+        return Position(order, samples, epoch, asdict(replace(block, tokens_used=used)))
+
+    def carry_over(self, saved: Position) -> tuple[Position, str]:
+        if saved.cursor["tokenizer"] == self._tokenizer.fingerprint:
+            return saved, "The stream goes on at the next token."
+        restarted = replace(saved, cursor=saved.cursor | {"tokens_used": 0})
+        return restarted, f"The stream goes back to the start of its current {_BLOCK_ROWS:,} documents."
+
+    def _windows(self, start: Position) -> Iterator[tuple[np.ndarray, int, _Cursor, int]]:
+        """Yield each sample with its epoch, the block that it ends in, and the tokens of that block used so far."""
+        size, cursor = self.seq_len + 1, _Cursor(**start.cursor)
+        for epoch in count(start.epoch):
+            rest, total = np.empty(0, np.int64), 0
+            for block, tokens in self._blocks(start.order, epoch, cursor):
+                joined = np.concatenate([rest, tokens[block.tokens_used :]])
+                for end in range(size, len(joined) + 1, size):
+                    yield joined[end - size : end], epoch, block, block.tokens_used + end - len(rest)
+                rest, total = joined[len(joined) - len(joined) % size :], total + len(tokens)
+            if total < size and cursor == _Cursor():
+                raise self._corpus.too_small(total, self.seq_len)
+            cursor = _Cursor()
+
+    def _blocks(self, order: Order, epoch: int, start: _Cursor) -> Iterator[tuple[_Cursor, np.ndarray]]:
+        shards = self._corpus.shard_count
+        for shards_done in range(start.shards_done, shards):
+            row = start.row if shards_done == start.shards_done else 0
+            rows = self._corpus.read_shard(order.item_at(shards_done, shards, epoch), row)
+            while texts := list(islice(rows, _BLOCK_ROWS)):
+                block = _Cursor(shards_done, row, 0, digest(texts), self._tokenizer.fingerprint)
+                if start.text and (shards_done, row) == (start.shards_done, start.row):
+                    block = self._resumed(block, start)
+                yield block, self._tokenize(texts, order, epoch, block)
+                row += len(texts)
+
+    def _resumed(self, block: _Cursor, saved: _Cursor) -> _Cursor:
+        if block.text == saved.text:
+            return replace(block, tokens_used=saved.tokens_used)
+        logger.warning(
+            f"The data changed since the checkpoint: {self.name} has other text at the saved position. Reading goes "
+            f"on at row {block.row:,} of the same shard, so some text may be repeated or missed."
+        )
+        return block
+
+    def _tokenize(self, texts: list[str], order: Order, epoch: int, block: _Cursor) -> np.ndarray:
+        own_order = replace(order, seed=int(digest(order.seed, block.shards_done, block.row), 16))
+        shuffled = (texts[own_order.item_at(place, len(texts), epoch)] for place in range(len(texts)))
+        return np.fromiter(
+            chain.from_iterable(self._tokenizer.encode_documents(list(filter(None, shuffled)))), np.int64
+        )

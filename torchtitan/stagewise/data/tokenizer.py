@@ -1,0 +1,147 @@
+"""One tokenizer interface over SentencePiece, Hugging Face's ``tokenizers`` and tiktoken."""
+
+import base64
+import json
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import xxhash
+from torchtitan.components.tokenizer import BaseTokenizer, HuggingFaceTokenizer
+
+from torchtitan.stagewise.data.cache import digest
+
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+
+_USUAL_TOKENS = {
+    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "<|startoftext|>", "[BOS]", "[CLS]"),
+    "eos_token": ("<|end_of_text|>", "</s>", "<eos>", "<|endoftext|>", "[EOS]", "[SEP]"),
+}
+# A tiktoken file holds only the merges. The rule that cuts text into words and the special tokens are Llama 3's.
+_LLAMA3_WORDS = "|".join(
+    (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+        r"[^\r\n\p{L}\p{N}]?\p{L}+",
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    )
+)
+_LLAMA3_SPECIAL_COUNT = 256
+_LLAMA3_SPECIAL = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
+
+
+class Tokenizer(BaseTokenizer):
+    """Upstream's interface, plus what the token cache and an export need."""
+
+    files: list[Path]
+    """The local files that make up the tokenizer; the vocabulary comes first."""
+
+    fingerprint: str
+    """Follows the vocabulary's content, not its path."""
+
+    def __init__(self, files: list[Path], size: int, bos_id: int | None, eos_id: int | None) -> None:
+        super().__init__()
+        self.files, self.vocab_size, self.bos_id, self.eos_id = files, size, bos_id, eos_id
+        rules = [files[0], *(file for file in files[1:] if file.name == "merges.txt")]
+        self.fingerprint = digest([xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in rules], bos_id, eos_id)
+
+    def get_vocab_size(self) -> int:
+        return self.vocab_size
+
+    def encode(self, text: str, add_bos: bool = False, add_eos: bool = False) -> list[int]:
+        return self._framed(self._encode_all([text])[0], add_bos, add_eos)
+
+    def encode_documents(self, texts: list[str]) -> list[list[int]]:
+        """Encode many texts on several cores, each between the tokens that begin and end a document."""
+        return [self._framed(ids, add_bos=True, add_eos=True) for ids in self._encode_all(texts)]
+
+    def _framed(self, ids: list[int], add_bos: bool, add_eos: bool) -> list[int]:
+        head = [self.bos_id] if add_bos and self.bos_id is not None else []
+        tail = [self.eos_id] if add_eos and self.eos_id is not None else []
+        return head + ids + tail
+
+    @abstractmethod
+    def _encode_all(self, texts: list[str]) -> list[list[int]]: ...
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """A ``tokenizer.model`` as Llama 2 has it."""
+
+    def __init__(self, files: list[Path]) -> None:
+        import sentencepiece
+
+        self._model = sentencepiece.SentencePieceProcessor(model_proto=files[0].read_bytes())
+        bos_id, eos_id = (token if token >= 0 else None for token in (self._model.bos_id(), self._model.eos_id()))
+        super().__init__(files, self._model.vocab_size(), bos_id, eos_id)
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        return self._model.encode(texts)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._model.decode(list(token_ids))
+
+
+class TiktokenTokenizer(Tokenizer):
+    """A ``tokenizer.model`` as Llama 3 has it: one token in base64 and its rank on each line."""
+
+    def __init__(self, files: list[Path]) -> None:
+        import tiktoken
+
+        rows = (line.split() for line in files[0].read_text("utf-8-sig").splitlines() if line.strip())
+        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in rows}
+        count = len(ranks)
+        if sorted(ranks.values()) != list(range(count)) or any(bytes([byte]) not in ranks for byte in range(256)):
+            raise ValueError("some tokens are missing")
+        special = {
+            f"<|{_LLAMA3_SPECIAL.get(index, f'special_token_{index}')}|>": count + index
+            for index in range(_LLAMA3_SPECIAL_COUNT)
+        }
+        self._model = tiktoken.Encoding("llama3", pat_str=_LLAMA3_WORDS, mergeable_ranks=ranks, special_tokens=special)
+        super().__init__(files, count + len(special), bos_id=count, eos_id=count + 1)
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        return self._model.encode_ordinary_batch(texts)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._model.decode([token for token in token_ids if token < self.vocab_size - _LLAMA3_SPECIAL_COUNT])
+
+
+class JsonTokenizer(Tokenizer):
+    """A ``tokenizer.json``, or the older ``vocab.json`` or ``vocab.txt`` that upstream accepts."""
+
+    def __init__(self, files: list[Path]) -> None:
+        if files[0].stem == "vocab":
+            self._model = HuggingFaceTokenizer(str(files[0].parent)).tokenizer
+        else:
+            self._model = tokenizers.Tokenizer.from_str(files[0].read_text("utf-8-sig"))
+        # A file saved after fine-tuning often keeps these on, which would cut or pad every document.
+        self._model.no_truncation()
+        self._model.no_padding()
+        settings = [json.loads(file.read_bytes()) for file in files if file.name in SETTINGS_FILES]
+        bos_id, eos_id = (self._special_id(role, settings) for role in ("bos_token", "eos_token"))
+        super().__init__(files, max(self._model.get_vocab().values()) + 1, bos_id, eos_id)
+
+    def _special_id(self, role: str, settings: list[dict[str, Any]]) -> int | None:
+        declared = [each[role] for each in settings if role in each]
+        if not declared:
+            usual = (self._model.token_to_id(token) for token in _USUAL_TOKENS[role])
+            return next((token_id for token_id in usual if token_id is not None), None)
+        token = declared[0]["content"] if isinstance(declared[0], dict) else declared[0]
+        if token is None:
+            return None
+        if self._model.token_to_id(token) is None:
+            self._model.add_special_tokens([token])
+        return self._model.token_to_id(token)
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        if len(texts) == 1:  # A batch would start a pool of threads that never ends.
+            return [self._model.encode(texts[0], add_special_tokens=False).ids]
+        return [encoding.ids for encoding in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._model.decode(list(token_ids))

@@ -1,0 +1,108 @@
+"""From ``model.hf_assets_path`` to a tokenizer: finds the files and tells their format by content."""
+
+import re
+from pathlib import Path
+
+from stagewise.errors import ConfigError
+from stagewise.names import summarize_names
+from torchtitan.stagewise.config.schema import JobConfig
+from torchtitan.stagewise.data import hub
+from torchtitan.stagewise.data.builtin import builtin_tokenizer
+from torchtitan.stagewise.data.cache import cache_root
+from torchtitan.stagewise.data.child import run_in_child
+from torchtitan.stagewise.data.decoding import LFS_POINTER
+from torchtitan.stagewise.data.tokenizer import (
+    SETTINGS_FILES,
+    JsonTokenizer,
+    SentencePieceTokenizer,
+    TiktokenTokenizer,
+    Tokenizer,
+)
+
+_VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "original/tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+)
+_COMPANIONS = (*SETTINGS_FILES, "merges.txt", "added_tokens.json", "chat_template.jinja")
+_UPSTREAM_TEST_ASSET = re.compile(r"(^|/)tests?/assets/(tokenizer|test_tiktoken\.model)")
+_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* [0-9]+\s")
+_ADVICE = (
+    "Set --model.hf_assets_path to a tokenizer file, its folder or a Hugging Face model name, "
+    'or to "" for the built-in tokenizer.'
+)
+
+
+def build_tokenizer(job_config: JobConfig) -> Tokenizer:
+    """Open the tokenizer that ``model.hf_assets_path`` names; the built-in one if it is empty."""
+    location = job_config.model.hf_assets_path
+    path = _locate(location) if location else builtin_tokenizer(cache_root(job_config.training.cache_folder))
+    return _open(_files_in(path) if path.is_dir() else _with_companions(path))
+
+
+def _locate(location: str) -> Path:
+    path = Path(location).expanduser()
+    if path.exists():
+        return path.absolute()
+    if _UPSTREAM_TEST_ASSET.search(location):
+        raise ConfigError(
+            f"The tokenizer {location} is a test file of a torchtitan checkout, and is not here. "
+            'Pass --model.hf_assets_path "" to use the built-in tokenizer, which fits the debug model.'
+        )
+    if not hub.could_be_name(location):
+        raise ConfigError(f"The tokenizer {path.absolute()} does not exist. {_ADVICE}")
+    return _download(location)
+
+
+def _download(name: str) -> Path:
+    """A copy in the hub's cache is used as it is: no request is made, and it cannot change under a running job."""
+    if not hub.cached_folder(name, _VOCABULARIES):
+        run_in_child(lambda: hub.download(name, _VOCABULARIES, _COMPANIONS), f"download the tokenizer of {name}")
+    if folder := hub.cached_folder(name, _VOCABULARIES):
+        return folder
+    raise ConfigError(f"The Hugging Face model {name} has none of {', '.join(_VOCABULARIES)}. {_ADVICE}")
+
+
+def _files_in(folder: Path) -> list[Path]:
+    for name in _VOCABULARIES:
+        if (folder / name).is_file():
+            return _with_companions(folder / name)
+    if len(models := list(folder.glob("*.model"))) == 1:
+        return _with_companions(models[0])
+    held = summarize_names(file.name for file in folder.iterdir()) or "nothing"
+    raise ConfigError(f"{folder} holds no tokenizer.json or tokenizer.model; it holds {held}. {_ADVICE}")
+
+
+def _with_companions(vocabulary: Path) -> list[Path]:
+    beside = (vocabulary.with_name(name) for name in _COMPANIONS)
+    return [vocabulary, *(file for file in beside if file.is_file() and file != vocabulary)]
+
+
+def _open(files: list[Path]) -> Tokenizer:
+    try:
+        kind, description = _recognize(files[0])
+    except OSError as error:
+        raise ConfigError(f"Cannot read the tokenizer {files[0]}: {error.strerror}.") from error
+    try:
+        return kind(files)
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise ConfigError(
+            f"{files[0]} starts like {description}, but is not a whole one: {error}. {_ADVICE}"
+        ) from error
+
+
+def _recognize(file: Path) -> tuple[type[Tokenizer], str]:
+    with file.open("rb") as stream:
+        head = stream.read(1024).removeprefix(b"\xef\xbb\xbf")
+    if head.startswith(LFS_POINTER):
+        raise ConfigError(f"{file} is a Git LFS pointer, not the tokenizer itself. Fetch it with `git lfs pull`.")
+    if head.lstrip().startswith(b"{") or file.name == "vocab.txt":
+        return JsonTokenizer, "a Hugging Face tokenizer"
+    if _TIKTOKEN_LINE.match(head):
+        return TiktokenTokenizer, "a tiktoken file"
+    if head[:1] == head[2:3] == b"\n":  # The protobuf tags of the first piece and of its text.
+        return SentencePieceTokenizer, "a SentencePiece model"
+    raise ConfigError(f"{file} is not a SentencePiece model, a tokenizer.json or a tiktoken file. {_ADVICE}")
