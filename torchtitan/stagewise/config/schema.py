@@ -1,6 +1,7 @@
 """Upstream's job config with the keys that Stagewise adds and the defaults that it changes."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from torchtitan.config import job_config as upstream
 
@@ -21,6 +22,24 @@ class Model(upstream.Model):
 class Training(upstream.Training):
     dataset: str = "pydoc"
     """The built-in "pydoc", upstream's "c4", a `datasets` name, or a file, folder or glob."""
+
+    dataset_mode: Literal["auto", "cache", "stream"] = "auto"
+    """Tokenize the data once into a cache, or while training. "auto" caches local data and streams the rest."""
+
+    shuffle: bool = True
+    """Visit the data in a new order in each epoch. The order follows from `debug.seed`."""
+
+    text_column: str = "text"
+    """The column or JSON key that holds the text."""
+
+    text_unit: Literal["line", "paragraph", "file"] = "line"
+    """What one document of a plain text file is."""
+
+    text_encoding: str = "utf-8"
+    """The encoding of data files that have no byte-order mark."""
+
+    cache_folder: str = ""
+    """Where tokenized data is kept. Left empty, it is "stagewise" in the user's cache folder."""
 
 
 @dataclass
