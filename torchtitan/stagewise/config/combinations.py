@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torchtitan.protocols import model_converter
+
+from stagewise.names import suggest
 from torchtitan.stagewise.config.degrees import ranks_needed, world_size_problems
 from torchtitan.stagewise.config.schedules import NEED_A_CSV, unmet_demand
 from torchtitan.stagewise.config.schema import JobConfig
@@ -35,7 +38,17 @@ Values = Mapping[str, Any]
 
 def combination_problems(config: JobConfig, job: Values) -> Iterator[Problem]:
     """``job`` holds the values of ``config`` by dotted key."""
-    for rule in (_checkpoints, _degrees, _sequences, _pipeline, _optimizer, _compilation, _workers, _profiler):
+    for rule in (
+        _checkpoints,
+        _degrees,
+        _sequences,
+        _pipeline,
+        _optimizer,
+        _compilation,
+        _converters,
+        _workers,
+        _profiler,
+    ):
         yield from rule(job)
     # More ranks only make the batch harder to divide, so what fails on the fewest fails on any number.
     yield from world_size_problems(config, ranks_needed(config))
@@ -145,6 +158,16 @@ def _compilation(job: Values) -> Iterator[Problem]:
             (key, "compile.enable", "compile.components"),
             f"this {key} needs a compiled model. Add --compile.enable, with 'model' among compile.components.",
         )
+
+
+def _converters(job: Values) -> Iterator[Problem]:
+    if job["experimental.custom_import"]:
+        return  # That module may register more, and only the ranks import it.
+    known = sorted(model_converter._registry_model_converter_cls)
+    for name in job["model.converters"]:
+        if name not in known:
+            hint = suggest(f"quantize.linear.{name.rpartition('.')[2]}", known)
+            yield Problem(("model.converters",), f"model.converters has {name!r}, not one of {', '.join(known)}.{hint}")
 
 
 def _workers(job: Values) -> Iterator[Problem]:

@@ -30,7 +30,7 @@ def world_size_problems(config: JobConfig, world_size: int) -> Iterator[Problem]
             tuple(degrees),
             f"the job needs {_ranks(needed)}{' or a multiple of that' if stretches else ''} "
             f"({product or 'every degree is 1'}), but was started with {world_size}. "
-            f"Start it with NGPU={needed}, or change the degrees so that their product is {world_size}.",
+            f"Start {needed} (NGPU={needed} on one node), or change the degrees so that their product is {world_size}.",
         )
     elif config.checkpoint.create_seed_checkpoint and world_size > 1:
         yield Problem(

@@ -77,7 +77,7 @@ def _value(flag: Flag, kind: Any) -> Any:
     if flag.words[0].lstrip().startswith("[") or flag.words == ["None"]:
         return " ".join(flag.words)
     # In a list of lists, each word is one inner list.
-    return flag.words if list in map(get_origin, get_args(listed)) else ",".join(flag.words)
+    return flag.words if any(get_origin(item) is list for item in get_args(listed)) else ",".join(flag.words)
 
 
 def _negated(flag: Flag, types: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from typing import Any, get_type_hints
 import torchtitan.config as upstream
 
 from stagewise.names import suggest
+from torchtitan.stagewise.config.legacy import OLD_KEYS, same_value_key
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.config.settings import Setting
 
@@ -19,7 +20,7 @@ class Keys:
 
     def __init__(self, schema: type[JobConfig] = JobConfig) -> None:
         self.schema = schema
-        leaves = list(_leaves(schema()))
+        leaves = list(_leaves(schema, schema()))
         self.types = {key: kind for key, kind, _ in leaves}
         self.defaults = {key: default for key, _, default in leaves}
 
@@ -40,7 +41,7 @@ def custom_keys(module: Setting) -> Keys:
         ) from error
     # A class that derives from upstream's brings upstream's defaults along, which must not undo ours.
     ours = Keys().defaults
-    for key, _, default in _leaves(upstream.JobConfig()):
+    for key, _, default in _leaves(upstream.JobConfig, upstream.JobConfig()):
         if merged.defaults.get(key) == default:
             merged.defaults[key] = ours[key]
     return merged
@@ -61,15 +62,18 @@ def nearest_key(wrong: str, known: Collection[str]) -> str | None:
         if section == its_section and {*name.split("_")} < {*its_name.split("_")}:
             of_names = max(of_names, 0.8)  # Words were left out, as in `microbatch_size`.
         of_sections = _likeness(section, its_section)
-        return of_names + 0.15 * of_sections if of_names >= (0.6 if of_sections > 0.8 else 0.8) else 0.0
+        if of_names < (0.6 if of_sections > 0.8 else 0.8):
+            return 0.0
+        return of_names + 0.15 * of_sections - (0.1 if key in OLD_KEYS else 0.0)
 
     best = max(known, key=likeness)
-    return best if likeness(best) else None
+    return same_value_key(best) if likeness(best) else None
 
 
 def list_keys_near(wrong: str, known: Collection[str]) -> str:
     """For a key like no other: what its section holds, or which sections there are."""
     section = wrong.rpartition(".")[0]
+    known = [key for key in known if key not in OLD_KEYS]
     if names := [key.rpartition(".")[2] for key in known if key.rpartition(".")[0] == section]:
         return f"[{section}] has {', '.join(names)}."
     sections = sorted({key.partition(".")[0] for key in known})
@@ -80,11 +84,11 @@ def _likeness(first: str, second: str) -> float:
     return difflib.SequenceMatcher(None, first, second).ratio()
 
 
-def _leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    for field in fields(section):
+def _leaves(cls: Any, section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    for field in fields(cls):
         value = getattr(section, field.name)
         if is_dataclass(field.type):
-            yield from _leaves(value, f"{prefix}{field.name}.")
+            yield from _leaves(field.type, value, f"{prefix}{field.name}.")
         elif field.init:
             yield prefix + field.name, field.type, value
 

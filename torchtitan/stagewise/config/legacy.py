@@ -73,7 +73,7 @@ def _interval(unit: Setting, job: Mapping[str, Any]) -> dict[str, Any]:
 
 def _float8(enable: Setting, job: Mapping[str, Any]) -> dict[str, Any]:
     converters = job["model.converters"]
-    if enable.value == (_FLOAT8 in converters):
+    if bool(enable.value) == (_FLOAT8 in converters):
         return {}
     return {"model.converters": [*converters, _FLOAT8] if enable.value else [c for c in converters if c != _FLOAT8]}
 
@@ -85,6 +85,10 @@ def _other_norm(norm: str) -> str | None:
         "THE MODEL WILL DIFFER from the one this job trained in 2024. Llama now always uses RMSNorm, "
         "so that job's losses and checkpoints do not carry over"
     )
+
+
+def _other_scaling(scaling: str) -> str | None:
+    return None if scaling == "dynamic" else "float8 scaling is now always dynamic, so the losses will differ a little"
 
 
 def _opposite(key: str) -> Renamed:
@@ -114,10 +118,13 @@ OLD_KEYS: dict[str, Renamed | Derived | Retired] = {
     **_moved("training", "parallelism", "tensor_parallel_degree", "disable_loss_parallel"),
     **_moved("training", "parallelism", "data_parallel_replicate_degree", "data_parallel_shard_degree"),
     **_moved("training", "debug", "seed", "deterministic"),
+    "training.fp8_linear": Derived(bool | Literal["", "dynamic"], _float8),
+    "training.enable_fp8_linear": Derived(bool, _float8),
     "training.enable_float8_linear": Derived(bool, _float8),
     "float8.enable_float8_linear": Derived(bool, _float8),
     **_moved("training", _FLOAT8, *_FLOAT8_OPTIONS),
     **_moved("float8", _FLOAT8, *_FLOAT8_OPTIONS),
+    **{f"float8.scaling_type_{tensor}": Retired(str, _other_scaling) for tensor in ("input", "weight", "grad_output")},
     **_moved("experimental", "parallelism", "pipeline_parallel_degree", "pipeline_parallel_split_points"),
     **_moved("experimental", "parallelism", "pipeline_parallel_schedule", "pipeline_parallel_schedule_csv"),
     **_moved("experimental", "parallelism", "context_parallel_degree", "context_parallel_rotate_method"),
@@ -133,6 +140,15 @@ OLD_KEYS: dict[str, Renamed | Derived | Retired] = {
     "metrics.rank_0_only": _opposite("metrics.save_for_all_ranks"),
     "memory_estimation.enabled": Renamed("memory_estimation.enable"),
 }
+
+# Upstream no longer knows this name, yet its own Llama 3 405B job still uses it.
+OLD_CONVERTERS = {"float8": _FLOAT8}
+
+
+def same_value_key(key: str) -> str:
+    """Today's key for one that was only renamed, so that it takes the same values. Otherwise ``key`` itself."""
+    rule = OLD_KEYS.get(key)
+    return rule.key if isinstance(rule, Renamed) and rule.kind is None else key
 
 
 def old_defaults(file_keys: Mapping[str, Any], job: Mapping[str, Any]) -> dict[str, Any]:

@@ -58,8 +58,6 @@ def load_config(argv: Sequence[str]) -> JobConfig:
     _refuse(combination_problems(config, values), translation.settings, name)
     if world_size:
         fill_in_replicas(config, world_size)
-    if not written:
-        translation.warnings.append(f"{name} holds no settings, so every key has its default.")
     _report(translation, values)
     return config
 

@@ -27,7 +27,7 @@ _MARKS = {
 # Patterns for the line that the parser refused, the most telling first.
 _CAUSES = {
     r"^(<{7}|={7}|>{7})": "This is the marker of a merge conflict; resolve it.",
-    r"^\s*(```|---)": "This line is not part of TOML; delete it.",
+    r"^\s*(```|---)": "This Markdown or YAML marker is not TOML; delete it.",
     r"^\s*(//|;)": "A comment starts with #.",
     rf"^[^#\"']*[{CURLY_QUOTES}]|^[^#\"]*\"[^\"]*[{CURLY_QUOTES}]\s*$": 'Replace curly quotes with straight ones (").',
     "[\u00a0\u2000-\u200f\u202f\u2060\u3000\ufeff]": "It holds a no-break space or an invisible character; retype it.",
@@ -52,9 +52,12 @@ def read_tables(path: str) -> dict[str, Any]:
     """Parse the file. Floats stay ``Decimal``, which remembers how they were written."""
     text = re.sub(r"\r+\n?", "\n", _decode(path, _read(path))).removesuffix("\x1a")
     try:
-        return tomli.loads(text, parse_float=Decimal)
+        tables = tomli.loads(text, parse_float=Decimal)
     except tomli.TOMLDecodeError as error:
         raise _error(path, _explain(str(error), text)) from None
+    if not tables:
+        raise _error(path, "the config file is empty. To run the default job, give no config file.")
+    return tables
 
 
 def file_settings(path: str, tables: Mapping[str, Any], known: Collection[str]) -> Iterator[Setting]:
@@ -132,7 +135,7 @@ def _explain(complaint: str, text: str) -> str:
         cause = "It is given twice; keep one."
     else:
         cause = next((cause for pattern, cause in _CAUSES.items() if re.search(pattern, line)), f"{complaint}.")
-    return f"line {number} is not valid TOML: `{line.strip(' ')[:120]}`. {cause}"
+    return f"line {number} is not valid TOML. {cause} The line is: {line.strip(' ')[:120]}"
 
 
 def _error(path: str, text: str) -> ConfigError:

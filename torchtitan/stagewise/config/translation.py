@@ -1,11 +1,20 @@
 """Merging a file's settings with flags, in either spelling, into one setting for each of today's keys."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchtitan.stagewise.config.keys import Keys
-from torchtitan.stagewise.config.legacy import MICROBATCHES, OLD_KEYS, Derived, Renamed, Retired, old_defaults
+from torchtitan.stagewise.config.legacy import (
+    MICROBATCHES,
+    OLD_CONVERTERS,
+    OLD_KEYS,
+    Derived,
+    Renamed,
+    Retired,
+    old_defaults,
+    same_value_key,
+)
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.config.settings import Setting, Settings, Source, as_toml, places
 from torchtitan.stagewise.config.values import convert
@@ -29,13 +38,16 @@ class Translation:
 
 def accepted_types(keys: Keys) -> dict[str, Any]:
     """The type of every key that may be written: today's first, then those of 2024."""
-    return keys.types | {old: rule.kind or keys.types[_meaning(old)] for old, rule in _old_keys(keys).items()}
+    return keys.types | {old: rule.kind or keys.types[same_value_key(old)] for old, rule in _old_keys(keys).items()}
 
 
 def translate(written: Sequence[Setting], keys: Keys) -> Translation:
     """Check the type of each setting, let flags override the file, and respell the keys of 2024."""
     types, rules = accepted_types(keys), _old_keys(keys)
-    given = {(s.source, s.key): convert(s, types[s.key], _meaning(s.key) if s.key in rules else None) for s in written}
+    given = {}
+    for setting in written:
+        meaning = same_value_key(setting.key) if setting.key in rules else setting.key
+        given[setting.source, setting.key] = convert(setting, types[setting.key], meaning)
     result = Translation()
     # Today's spellings go first, so that an old one finds the setting that it may contradict.
     for setting in sorted(given.values(), key=lambda setting: (setting.source, setting.key in rules)):
@@ -45,6 +57,7 @@ def translate(written: Sequence[Setting], keys: Keys) -> Translation:
         elif setting.value not in ("", None) or setting.key not in keys.types:
             _respell(result, setting, {rule.key: rule.to_value(setting.value)})
     _drop_overridden_rivals(result.settings)
+    _rename_converters(result)
     _derive(result, rules, keys)
     _retire(result, rules)
     _add_old_defaults(result, {key: setting for (source, key), setting in given.items() if source is Source.FILE}, keys)
@@ -61,12 +74,6 @@ def _old_keys(keys: Keys) -> dict[str, Renamed | Derived | Retired]:
     return {old: rule for old, rule in OLD_KEYS.items() if old not in theirs}
 
 
-def _meaning(old: str) -> str:
-    """Today's key, if its value is written the same way."""
-    rule = OLD_KEYS[old]
-    return rule.key if isinstance(rule, Renamed) and rule.kind is None else old
-
-
 def _respell(result: Translation, old: Setting, values: Mapping[str, Any]) -> None:
     applied = []
     for key, value in values.items():
@@ -79,7 +86,7 @@ def _respell(result: Translation, old: Setting, values: Mapping[str, Any]) -> No
         if not other or other.source <= old.source:
             where = f"{old.where} ({old.key})" if old.source is Source.FILE else old.where
             result.settings[key] = Setting(key, value, old.source, where)
-            applied.append(key if key == _meaning(old.key) else f"{key} = {as_toml(value)}")
+            applied.append(key if key == same_value_key(old.key) else f"{key} = {as_toml(value)}")
     if applied:
         result.changes.append(f"{old.key} -> {' and '.join(applied)}")
 
@@ -90,6 +97,14 @@ def _drop_overridden_rivals(settings: Settings) -> None:
             earlier, later = sorted((settings[key] for key in pair), key=lambda setting: setting.source)
             if earlier.source < later.source and later.value:
                 del settings[earlier.key]
+
+
+def _rename_converters(result: Translation) -> None:
+    if setting := result.settings.get("model.converters"):
+        names = [OLD_CONVERTERS.get(name, name) for name in setting.value]
+        if names != setting.value:
+            result.settings[setting.key] = replace(setting, value=names)
+            result.changes.append(f"{setting.key} = {as_toml(setting.value)} -> {as_toml(names)}")
 
 
 def _derive(result: Translation, rules: Mapping[str, object], keys: Keys) -> None:
@@ -111,7 +126,8 @@ def _retire(result: Translation, rules: Mapping[str, object]) -> None:
             else:
                 harmless.append(old)
     if harmless:
-        result.warnings.append(f"{places(harmless)}: ignored, with no meaning today: {_names(harmless)}.")
+        names = ", ".join(setting.key for setting in harmless)
+        result.warnings.append(f"{places(harmless)}: ignored, with no meaning today: {names}.")
 
 
 def _add_old_defaults(result: Translation, in_file: Settings, keys: Keys) -> None:
@@ -119,7 +135,3 @@ def _add_old_defaults(result: Translation, in_file: Settings, keys: Keys) -> Non
         if key not in result.settings:
             result.settings[key] = Setting(key, value, Source.FILE, places(in_file.values()))
             result.changes.append(f"the default of 2024 -> {key} = {as_toml(value)}")
-
-
-def _names(settings: Iterable[Setting]) -> str:
-    return ", ".join(setting.key for setting in settings)

@@ -94,15 +94,13 @@ def _first_that_fits(value: Any, kinds: tuple[Any, ...]) -> Any:
 
 
 def _choice(value: Any, choices: Iterable[Any]) -> Any:
-    by_letters = {_letters(choice): choice for choice in choices}
-    if _letters(value) not in by_letters or isinstance(value, list):
-        names = [str(choice) for choice in by_letters.values()]
-        by_case = {name.lower(): name for name in names}
-        hint = suggest(str(value).lower(), by_case)
-        for lower, name in by_case.items():
-            hint = hint.replace(repr(lower), repr(name))
-        raise _WrongValueError(f"is not allowed: {as_toml(value)} is not one of {', '.join(names)}.{hint}")
-    return by_letters[_letters(value)]
+    by_name = {str(choice): choice for choice in choices}
+    for same in (str, _letters):
+        for name, choice in by_name.items():
+            if same(name) == same(value):
+                return choice
+    hint = suggest(str(value), by_name)
+    raise _WrongValueError(f"is not allowed: {as_toml(value)} is not one of {', '.join(by_name)}.{hint}")
 
 
 def _letters(value: Any) -> str:
@@ -119,7 +117,7 @@ def _items(value: Any) -> list[Any]:
     try:
         return tomli.loads(f"items = {value}", parse_float=Decimal)["items"]
     except tomli.TOMLDecodeError:
-        raise _WrongValueError('is not a list. Write a,b or, with quotes that reach us, ["a", "b"].') from None
+        raise _WrongValueError('is not a list. Write a,b or ["a", "b"]; in a shell, quote the latter.') from None
 
 
 def _tuple(items: list[Any], kinds: tuple[Any, ...]) -> tuple[Any, ...]:
