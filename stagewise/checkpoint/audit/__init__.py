@@ -1,0 +1,1 @@
+"""The proof, before a save counts, that it loses nothing."""

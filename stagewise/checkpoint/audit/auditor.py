@@ -1,0 +1,79 @@
+"""The audit as a collective: each rank reports, the first one checks, and the plan is kept for the next save."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from stagewise.checkpoint.audit import checks
+from stagewise.checkpoint.audit.census import Census
+from stagewise.checkpoint.audit.claims import Claim, Piece
+from stagewise.checkpoint.audit.fingerprint import fingerprint
+from stagewise.checkpoint.audit.plan import Plan, Share
+from stagewise.checkpoint.ranks import Ranks
+from stagewise.errors import LayoutError, StagewiseError
+from stagewise.pipeline.layout import Layout
+
+
+@dataclass(frozen=True)
+class _Accepted:
+    claims: list[Claim]
+    layout: Layout | None
+    share: Share
+
+
+def audit_claims(claims: Sequence[Sequence[Claim]], layout: Layout | None) -> Plan:
+    """Check ownership and completeness, and plan the save."""
+    census = Census(claims, layout.ties if layout else ())
+    finding: StagewiseError | None = checks.check_ownership(census, layout) if layout else None
+    if finding := finding or checks.check_uniformity(census) or checks.check_completeness(census, layout):
+        raise finding
+    return Plan(census)
+
+
+def take_fingerprints(pieces: Sequence[Piece], share: Share) -> list[bytes]:
+    return [
+        b"".join([fingerprint(pieces[position].value, all_on_host) for position in positions])
+        for positions, all_on_host in share.fingerprint
+    ]
+
+
+class Auditor:
+    """Audits the saves of one group of ranks."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._accepted: _Accepted | None = None
+        self.plan: Plan | None = None
+        """The plan in force, on the first rank."""
+
+    def check_names(self, stock: Callable[[], list[Piece]], layout: Layout | None) -> Share:
+        """Check ownership and completeness, unless no rank's names or shapes changed since they last passed."""
+        claims: list[Claim] = []
+
+        def unchanged() -> bool:
+            if layout is not None and not isinstance(layout, Layout):
+                raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
+            claims.extend(piece.claim for piece in stock())
+            return self._accepted is not None and (self._accepted.claims, self._accepted.layout) == (claims, layout)
+
+        def replan(reports: list[tuple[list[Claim], object]]) -> list[Share]:
+            if others := [rank for rank, (_, stages) in enumerate(reports) if stages != reports[0][1]]:
+                raise LayoutError(
+                    f"ranks 0 and {others[0]} passed different layouts. Plan once, from the unsplit model."
+                )
+            self.plan = audit_claims([own for own, _ in reports], layout)
+            return self.plan.shares
+
+        if not self._ranks.agree(unchanged, all) or self._accepted is None:
+            self._accepted = None
+            share = self._ranks.scatter(lambda: (claims, layout.stages if layout else None), replan)
+            self._accepted = _Accepted(claims, layout, share)
+        return self._accepted.share
+
+    def check_agreement(self, pieces: Sequence[Piece], share: Share) -> None:
+        """Show that each copy that will not be written equals the one that will."""
+
+        def compare(fingerprints: list[list[bytes]]) -> None:
+            if self.plan and (finding := self.plan.check_agreement(fingerprints)):
+                raise finding
+
+        self._ranks.agree(lambda: take_fingerprints(pieces, share), compare)

@@ -1,0 +1,114 @@
+"""Ownership and completeness: the checks that need only names and shapes. Each returns its finding, or ``None``."""
+
+from collections.abc import Collection, Iterable
+
+from stagewise.checkpoint.audit.census import MODEL_KINDS, Census, Copy
+from stagewise.checkpoint.format.contents import covers_once
+from stagewise.checkpoint.state import UNNAMED
+from stagewise.errors import IncompleteCheckpointError, KeyCollisionError
+from stagewise.names import fold_numbers, format_bytes, natural_key, printable, summarize_names
+from stagewise.pipeline.layout import Layout
+
+RENUMBERED = "This usually means that a stage renumbered its layers: split with split_model(), which keeps the names."
+
+
+def check_uniformity(census: Census) -> KeyCollisionError | None:
+    """One name has one shape, dtype and role."""
+    names = [name for name, holding in census.holdings.items() if not holding.uniform]
+    if not names:
+        return None
+    in_model = all(census.claim(copy).kind in MODEL_KINDS for copy in census.holdings[names[0]].copies)
+    remedy = RENUMBERED if in_model else "Give each value a name of its own, or pass it as per_rank."
+    return collision(census, names, "values of different shape, dtype or role", remedy)
+
+
+def check_ownership(census: Census, layout: Layout) -> KeyCollisionError | None:
+    """Each name belongs to one stage. This holds even where the colliding values happen to agree."""
+    whole_stages = _whole_stage_sets(census, layout)
+    replicas = max(1, len(census.claims) // layout.pp_degree)
+    gaps = any(name not in census.holdings for name in layout.shapes)
+    names = []
+    for name, holding in census.holdings.items():
+        if holding.first.kind not in MODEL_KINDS or name in layout.shared:
+            continue
+        holders = {census.holder(copy) for copy in holding.copies}
+        ranks = {rank for rank, _ in holders}
+        sets = {census.model_names[holder] for holder in holders}
+        twice_on_one_rank = len(holders) > len(ranks)
+        on_unlike_parts = len(sets) > 1 and not sets <= whole_stages
+        # A renumbered stage can look just like another, but then there are too many of it and none of itself.
+        in_place_of_another_stage = gaps and len(ranks) > replicas
+        if twice_on_one_rank or on_unlike_parts or in_place_of_another_stage:
+            names.append(name)
+    return collision(census, names, "tensors of different stages", RENUMBERED) if names else None
+
+
+def check_completeness(census: Census, layout: Layout | None) -> IncompleteCheckpointError | None:
+    """The ranks together hold the unsplit model, all of each tensor, and no optimizer state without a parameter."""
+    problems = list(_differences_from_model(census, layout)) if layout else []
+    torn = [n for n, h in census.holdings.items() if h.first.dtype and not covers_once(h.first.shape, h.shards)]
+    if torn:
+        problems.append(
+            f"the shards of {summarize_names(torn)} overlap or leave gaps. "
+            "Every rank that holds a shard must take part, and all must shard a tensor in the same way."
+        )
+    unnamed = {h.first.parameter for h in census.holdings.values() if h.first.parameter.startswith(UNNAMED)}
+    if unnamed:
+        problems.append(
+            f"the optimizer has {len(unnamed)} or more parameters that the model does not, so their state has no name. "
+            "Pass every module that it trains, and build it after splitting, sharding and to_empty()."
+        )
+    if not census.holdings:
+        problems.append("no rank holds anything to save. Pass a model that has parameters or buffers.")
+    return (
+        IncompleteCheckpointError("the checkpoint would not be whole: " + "\n  Also, ".join(problems))
+        if problems
+        else None
+    )
+
+
+def collision(census: Census, names: Collection[str], what: str, remedy: str) -> KeyCollisionError:
+    """The error for ``names``, summed up: who holds them, and how much DCP would drop."""
+    shards = [copies for name in names for copies in census.holdings[name].shards.values()]
+    dropped = sum(census.claim(copy).nbytes for copies in shards for copy in copies[1:])
+    shown = [name for name in names if census.holdings[name].first.kind in MODEL_KINDS] or list(names)
+    rest = f" and {len(names) - len(shown)} more in the optimizer or other state" if len(shown) < len(names) else ""
+    count = "name" if len(names) == 1 else f"{len(names)} names"
+    return KeyCollisionError(
+        f"{who(copy for copies in shards for copy in copies)} hold {what} under the same {count}\n"
+        f"  {summarize_names(shown)}{rest}   (first: {printable(min(shown, key=natural_key))})\n"
+        f"DCP would keep one copy of each and drop {format_bytes(dropped) if dropped else 'the others'}. {remedy}"
+    )
+
+
+def who(copies: Iterable[Copy]) -> str:
+    ranks = sorted({rank for rank, _ in copies})
+    if len(ranks) == 1:
+        return f"two parts of rank {ranks[0]}"
+    return f"ranks {ranks[0]} and {ranks[1]}" if len(ranks) == 2 else f"ranks {fold_numbers(ranks)}"
+
+
+def _whole_stage_sets(census: Census, layout: Layout) -> set[frozenset[str]]:
+    """The parts' name sets that are made of whole stages, as the unsplit model's is."""
+    owners = {name: stage.index for name in layout.shapes if (stage := layout.owner(name))}
+    whole = set()
+    for names in set(census.model_names.values()):
+        stages = {owners.get(name) for name in names}
+        if all(name in names for name, stage in owners.items() if stage in stages):
+            whole.add(names)
+    return whole
+
+
+def _differences_from_model(census: Census, layout: Layout) -> Iterable[str]:
+    held = {name: holding.first for name, holding in census.holdings.items() if holding.first.kind in MODEL_KINDS}
+    if missing := [name for name in layout.shapes if name not in held]:
+        yield f"no rank holds {summarize_names(missing)}. Every stage must take part, under the unsplit model's names."
+    if unknown := [name for name in held if name not in layout.shapes]:
+        yield f"the layout does not know {summarize_names(unknown)}. Plan the stages after the model's last change."
+    reshaped = [n for n, claim in held.items() if claim.dtype and layout.shapes.get(n) not in (None, claim.shape)]
+    if reshaped:
+        name = reshaped[0]
+        yield (
+            f"{summarize_names(reshaped)} changed shape ({printable(name)} is {list(held[name].shape)}, and "
+            f"{list(layout.shapes[name] or ())} in the unsplit model). Hold shards as DTensors, not as plain slices."
+        )

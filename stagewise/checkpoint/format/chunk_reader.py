@@ -1,0 +1,176 @@
+"""Reading chunks: only the bytes that are needed, straight into their tensor, and never unverified."""
+
+import io
+import math
+import zipfile
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+import xxhash
+
+from stagewise.checkpoint.format import values
+from stagewise.checkpoint.format.contents import BLOCK_BYTES, DIGEST_CHARS, Chunk, Shape
+from stagewise.checkpoint.format.memory import host_bytes, is_plain
+from stagewise.checkpoint.format.window import Window
+from stagewise.checkpoint.storage.store import Source, Store
+from stagewise.errors import CorruptCheckpointError
+from stagewise.names import printable
+
+_SLAB_BYTES = 16 << 20
+_MAX_OPEN_FILES = 16
+
+
+class ChunkReader:
+    """Reads from one checkpoint's data files. One thread uses it at a time."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._open_files: dict[str, tuple[Source, int]] = {}
+        self._last_block: tuple[Any, memoryview] = (None, memoryview(b""))
+        self.bytes_read = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._open_files:
+            self._open_files.popitem()[1][0].close()
+
+    def read_value(self, name: str, chunk: Chunk) -> Any:
+        """A whole chunk, as the object that was saved."""
+        self._check_length(name, chunk)
+        if chunk.checksum is None:
+            self.check_crc(name, chunk)
+            return values.decode(self._window(name, chunk), self._where(name, chunk))
+        raw = self._read(name, chunk, 0, chunk.length)
+        self._verify(name, chunk, raw, chunk.checksum)
+        return values.decode(io.BytesIO(raw), self._where(name, chunk))
+
+    def read_box(self, name: str, chunk: Chunk, dtype: torch.dtype, start: Shape, target: torch.Tensor) -> None:
+        """Fill ``target`` with the part of a chunk that begins at ``start`` within it."""
+        box = tuple(slice(low, low + size) for low, size in zip(start, target.shape, strict=True))
+        if chunk.payload is None:
+            target.copy_(self._read_foreign_tensor(name, chunk, dtype)[box])
+            return
+        self._verify_frame(name, chunk, dtype)
+        row_bytes = math.prod(chunk.sizes[1:]) * dtype.itemsize
+        first_byte = start[0] * row_bytes if start else 0
+        if is_plain(target) and target.dtype == dtype and target.shape[1:] == chunk.sizes[1:]:
+            self._read_payload(name, chunk, dtype, first_byte, host_bytes(target))
+            return
+        if not start:
+            target = target.unsqueeze(0)
+        rows = max(1, min(len(target), _SLAB_BYTES // max(1, row_bytes)))
+        slab = torch.empty((rows, *chunk.sizes[1:]), dtype=dtype, device="cpu")
+        for row in range(0, len(target), rows):
+            part = slab[: len(target) - row]
+            self._read_payload(name, chunk, dtype, first_byte + row * row_bytes, host_bytes(part))
+            target[row : row + rows].copy_(part[(slice(None), *box[1:])])
+
+    def scan(self, name: str, chunk: Chunk, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+        """Verify a chunk of a tensor, yielding its elements in flat pieces. Each piece overwrites the last."""
+        if chunk.payload is None:
+            yield self._read_foreign_tensor(name, chunk, dtype).reshape(-1)
+            return
+        self._verify_frame(name, chunk, dtype)
+        count, step = math.prod(chunk.sizes), BLOCK_BYTES // dtype.itemsize
+        buffer = torch.empty(min(count, step), dtype=dtype, device="cpu")
+        for first in range(0, count, step):
+            piece = buffer[: count - first]
+            self._read_payload(name, chunk, dtype, first * dtype.itemsize, host_bytes(piece))
+            yield piece
+
+    def check_crc(self, name: str, chunk: Chunk) -> bool:
+        """Check a chunk from elsewhere by the CRCs in its archive. False if it was written without any."""
+        try:
+            with zipfile.ZipFile(self._window(name, chunk)) as archive:
+                if not any(member.CRC for member in archive.infolist()):
+                    return False
+                if all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist()):
+                    if archive.testzip() is None:
+                        return True
+        except (zipfile.BadZipFile, EOFError, ValueError, OSError, RuntimeError, OverflowError):
+            pass
+        raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its CRC.")
+
+    def _read_foreign_tensor(self, name: str, chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
+        tensor = self.read_value(name, chunk)
+        if not isinstance(tensor, torch.Tensor) or (tensor.shape, tensor.dtype) != (chunk.sizes, dtype):
+            raise CorruptCheckpointError(f"{self._where(name, chunk)} is not the tensor that the metadata describes.")
+        return tensor.detach()
+
+    def _verify_frame(self, name: str, chunk: Chunk, dtype: torch.dtype) -> None:
+        """We never parse the archive around a payload, but stock DCP does, so damage to it counts."""
+        self._check_length(name, chunk)
+        head = chunk.payload or 0
+        tail = head + math.prod(chunk.sizes) * dtype.itemsize
+        if not 0 <= head <= tail <= chunk.length:
+            raise CorruptCheckpointError(f"{self._where(name, chunk)} is too short for its shape.")
+        frame = self._read(name, chunk, 0, head) + self._read(name, chunk, tail, chunk.length - tail)
+        self._verify(name, chunk, frame, chunk.checksum)
+
+    def _read_payload(self, name: str, chunk: Chunk, dtype: torch.dtype, start: int, view: memoryview) -> None:
+        end, total = start + len(view), math.prod(chunk.sizes) * dtype.itemsize
+        for low in range(start - start % BLOCK_BYTES, end, BLOCK_BYTES):
+            high = min(low + BLOCK_BYTES, total)
+            if start <= low and high <= end:
+                self._read_block(name, chunk, low, view[low - start : high - start])
+                continue
+            # A block is verified whole, so one that is needed in part goes through a buffer.
+            if self._last_block[0] != (chunk.file, chunk.offset, low):
+                block = memoryview(bytearray(high - low))
+                self._read_block(name, chunk, low, block)
+                self._last_block = (chunk.file, chunk.offset, low), block
+            first, last = max(low, start), min(high, end)
+            view[first - start : last - start] = self._last_block[1][first - low : last - low]
+
+    def _read_block(self, name: str, chunk: Chunk, low: int, view: memoryview) -> None:
+        self._fill(name, chunk, (chunk.payload or 0) + low, view)
+        position = low // BLOCK_BYTES * DIGEST_CHARS
+        self._verify(name, chunk, view, chunk.blocks[position : position + DIGEST_CHARS])
+
+    def _verify(self, name: str, chunk: Chunk, data: bytearray | memoryview, checksum: str | None) -> None:
+        if xxhash.xxh3_64_hexdigest(data) != checksum:
+            raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its checksum.")
+
+    def _check_length(self, name: str, chunk: Chunk) -> None:
+        length = self._store.attempt("read", chunk.file, lambda: self._open(chunk.file))[1]
+        if not 0 <= chunk.offset <= chunk.offset + chunk.length <= length:
+            raise CorruptCheckpointError(f"{self._where(name, chunk)} is cut short: the file ends at byte {length}.")
+
+    def _read(self, name: str, chunk: Chunk, start: int, length: int) -> bytearray:
+        raw = bytearray(length)
+        self._fill(name, chunk, start, memoryview(raw))
+        return raw
+
+    def _fill(self, name: str, chunk: Chunk, start: int, view: memoryview) -> None:
+        def read() -> int:
+            try:
+                return self._open(chunk.file)[0].read_into(view, chunk.offset + start)
+            except Exception:
+                self.close()  # The next attempt needs a fresh handle, as after a stale NFS one.
+                raise
+
+        if self._store.attempt("read", chunk.file, read) != len(view):
+            raise CorruptCheckpointError(f"{self._where(name, chunk)} is cut short.")
+        self.bytes_read += len(view)
+
+    def _open(self, file: str) -> tuple[Source, int]:
+        if file not in self._open_files:
+            length = self._store.size(file)
+            if length is None:
+                raise CorruptCheckpointError(f"{self._store}/{printable(file)} is missing.")
+            if len(self._open_files) >= _MAX_OPEN_FILES:
+                self.close()
+            self._open_files[file] = self._store.open(file), length
+        return self._open_files[file]
+
+    def _window(self, name: str, chunk: Chunk) -> io.BufferedReader:
+        return io.BufferedReader(Window(chunk.length, lambda start, view: self._fill(name, chunk, start, view)))
+
+    def _where(self, name: str, chunk: Chunk) -> str:
+        return printable(f"{name} in {self._store}/{chunk.file}")

@@ -1,0 +1,145 @@
+"""Atomicity: whenever a save or a deletion stops, the folder holds one whole checkpoint or none.
+
+A save leaves a marker with its id, writes data files that carry that id in their names, replaces ``.metadata``
+(keeping a copy of the old one), and commits by writing the manifest. So whoever finds a marker can tell what
+belongs to the unfinished save, and undo it. Each step is one atomic write of a file; no folder is renamed.
+"""
+
+import re
+import uuid
+
+import xxhash
+
+from stagewise.checkpoint.format import manifest, metadata
+from stagewise.checkpoint.format.contents import Contents
+from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Store
+from stagewise.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedCheckpointError
+from stagewise.names import format_bytes
+
+MANIFEST = "stagewise.json"
+METADATA = ".metadata"
+MARKER = ".saving"
+OLD_METADATA = ".metadata.old"
+
+_DATA_FILE = re.compile(r"__\d+_\d+(\.[0-9a-f]+)?\.distcp")
+
+
+def begin(store: Store) -> str:
+    """Open a folder for a new save, and return the save's id."""
+    store.make()
+    tidy(store)
+    save_id = uuid.uuid4().hex[:16]
+    store.put(MARKER, save_id.encode())
+    return save_id
+
+
+def commit(store: Store, contents: Contents) -> None:
+    """Make ``contents``, whose data files are durable by now, the folder's checkpoint."""
+    raw_metadata = metadata.encode(contents)
+    raw_manifest = manifest.encode(contents, raw_metadata)
+    _check_size(store, MANIFEST, max(len(raw_metadata), len(raw_manifest)))
+    if (old := store.read(METADATA)) is not None:
+        store.put(OLD_METADATA, old)
+    store.put(METADATA, raw_metadata)
+    store.put(MANIFEST, raw_manifest)
+
+
+def tidy(store: Store) -> None:
+    """Finish what a marker stands for: drop the replaced files if its save was committed, else undo the save."""
+    names = store.names()
+    doomed = [name for name in names if name.startswith(TEMPORARY_PREFIX)]
+    if save_id := _marked_id(store, names):
+        data_files = [name for name in names if _DATA_FILE.fullmatch(name)]
+        if save_id.encode() in (store.read(MANIFEST) or b""):
+            doomed += [name for name in data_files if save_id not in name]
+        else:
+            _restore_metadata(store, save_id)
+            doomed += [name for name in data_files if save_id in name]
+    for name in doomed + [name for name in (OLD_METADATA, MARKER) if name in names]:
+        store.delete(name)
+
+
+def discard(store: Store) -> None:
+    """Clear away an unfinished save, and its folder if nothing else is in it."""
+    if any(name == MARKER or name.startswith(TEMPORARY_PREFIX) for name in store.names()):
+        tidy(store)
+        store.remove_if_empty()
+
+
+def own_save_id(store: Store) -> str | None:
+    """The id of the folder's checkpoint, if Stagewise committed it and its manifest is intact."""
+    return manifest.save_id_of(_read_index(store, MANIFEST) or b"")
+
+
+def retire(store: Store, save_id: str) -> None:
+    """Delete a checkpoint by first turning it into an unfinished save. Files of others stay."""
+    tidy(store)
+    store.put(MARKER, save_id.encode())
+    store.delete(MANIFEST)
+    discard(store)
+
+
+def holds_checkpoint(store: Store) -> bool:
+    """Whether the folder has a checkpoint, sound or damaged, and not just an unfinished save."""
+    names = store.names()
+    if MANIFEST in names or OLD_METADATA in names:
+        return True
+    if save_id := _marked_id(store, names):
+        return METADATA in names and save_id.encode() not in (_read_index(store, METADATA) or b"")
+    return METADATA in names or any(map(_DATA_FILE.fullmatch, names))
+
+
+def read_contents(store: Store) -> Contents:
+    """What the folder's committed checkpoint holds, whoever wrote it."""
+    raw_manifest = _read_index(store, MANIFEST)
+    if raw_manifest is None:
+        return _read_foreign(store)
+    contents, checksum = manifest.decode(raw_manifest, f"{store}/{MANIFEST}")
+    for name in (METADATA, OLD_METADATA):
+        if xxhash.xxh3_64_hexdigest(_read_index(store, name) or b"") == checksum:
+            return contents
+    problem = "is missing" if store.size(METADATA) is None else "was changed or cut short: it fails its checksum"
+    raise CorruptCheckpointError(f"{store}/{METADATA} {problem}.")
+
+
+def _read_foreign(store: Store) -> Contents:
+    if not holds_checkpoint(store):
+        names = store.names()
+        if MARKER in names:
+            raise CheckpointNotFoundError(f"{store} holds a save that never finished. Use an earlier checkpoint.")
+        problem = f"is not a checkpoint: it has no {METADATA}" if names else "is missing, empty or not a folder"
+        raise CheckpointNotFoundError(f"{store} {problem}. Give the folder of one step, such as checkpoint/step-100.")
+    raw = _read_index(store, OLD_METADATA) or _read_index(store, METADATA)
+    if raw is None:
+        raise CorruptCheckpointError(f"{store}/{METADATA} is missing: it was deleted, or the save never finished.")
+    if metadata.TAG.encode() in raw:
+        raise CorruptCheckpointError(f"{store}/{MANIFEST} is missing, so the checkpoint cannot be verified.")
+    return metadata.decode(raw, f"{store}/{METADATA}")
+
+
+def _marked_id(store: Store, names: list[str]) -> str | None:
+    raw = store.read(MARKER) if MARKER in names else None
+    return raw.decode() if raw and re.fullmatch(rb"[0-9a-f]{16}", raw) else None
+
+
+def _restore_metadata(store: Store, save_id: str) -> None:
+    if (old := store.read(OLD_METADATA)) is not None:
+        store.put(METADATA, old)
+    elif save_id.encode() in (store.read(METADATA) or b""):
+        store.delete(METADATA)
+
+
+def _read_index(store: Store, name: str) -> bytes | None:
+    size = store.size(name)
+    if size is None:
+        return None
+    _check_size(store, name, size)
+    return store.read(name)
+
+
+def _check_size(store: Store, name: str, size: int) -> None:
+    if size > manifest.MAX_BYTES:
+        raise UnsupportedCheckpointError(
+            f"{store}/{name} has {format_bytes(size)}, and the limit is {format_bytes(manifest.MAX_BYTES)}. "
+            "If it is genuine, split the state over several checkpoints."
+        )

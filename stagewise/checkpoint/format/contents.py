@@ -1,0 +1,142 @@
+"""What a checkpoint holds and where each piece lies. The manifest and DCP's metadata are two spellings of it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import lru_cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+
+from stagewise.errors import UnsupportedCheckpointError
+from stagewise.pipeline.layout import Layout
+
+Shape = tuple[int, ...]
+Box = tuple[Shape, Shape]
+"""The offsets and sizes of a shard within its tensor."""
+
+BLOCK_BYTES = 1 << 20
+"""Tensor bytes are hashed in blocks, so that a part of a chunk can be verified without reading the rest."""
+
+DIGEST_CHARS = 16
+STATE_PREFIX = "optimizer.state."
+GROUPS_PREFIX = "optimizer.param_groups."
+PER_RANK_KEY = "per_rank"
+DTYPES = {str(found).removeprefix("torch."): found for found in vars(torch).values() if isinstance(found, torch.dtype)}
+
+
+class Role(StrEnum):
+    MODEL = "model"
+    OPTIMIZER = "optimizer"
+    EXTRA = "extra"
+    PER_RANK = "per_rank"
+
+
+class Chunk(NamedTuple):
+    """One ``torch.save`` archive inside a data file: a shard of a tensor, or a value that is no tensor."""
+
+    offsets: Shape
+    sizes: Shape
+    file: str
+    offset: int
+    length: int
+    checksum: str | None = None
+    """xxh3 of the archive's bytes around the payload; ``None`` in a checkpoint from elsewhere."""
+    payload: int | None = None
+    """Where the shard's contiguous bytes begin, from the start of the archive."""
+    blocks: str = ""
+    """xxh3 of each block of the payload, end to end."""
+
+
+class Entry(NamedTuple):
+    """One name. Tied names are entries with the same chunks."""
+
+    role: Role
+    dtype: torch.dtype | None
+    """``None`` for a value that is no tensor."""
+    shape: Shape
+    chunks: tuple[Chunk, ...]
+    path: tuple[str | int, ...] = ()
+    """The name's place in a nested state dict, where the name and role do not imply it."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize if self.dtype else sum(c.length for c in self.chunks)
+
+
+@dataclass
+class Contents:
+    """Everything that is known about a checkpoint without reading a tensor."""
+
+    entries: dict[str, Entry]
+    layout: Layout | None = None
+    degrees: Mapping[str, int] = field(default_factory=dict)
+    ties: tuple[tuple[str, ...], ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """JSON data that the writer attached, such as the step and the model's name."""
+    world_size: int = 1
+    save_id: str = ""
+    format_version: int | None = None
+    """``None`` for a checkpoint that Stagewise did not write."""
+
+    def names(self, role: Role) -> list[str]:
+        return [name for name, entry in self.entries.items() if entry.role is role]
+
+    def path_of(self, name: str) -> tuple[str | int, ...]:
+        entry = self.entries[name]
+        return entry.path or (tuple(name.split(".", 1)) if entry.role is Role.OPTIMIZER else (name,))
+
+    def file_lengths(self) -> dict[str, int]:
+        """The least length that each data file must have."""
+        lengths: dict[str, int] = {}
+        for entry in self.entries.values():
+            for chunk in entry.chunks:
+                lengths[chunk.file] = max(lengths.get(chunk.file, 0), chunk.offset + chunk.length)
+        return lengths
+
+
+def role_by_name(name: str, is_tensor: bool) -> Role:
+    """Guess the role of a name in a state dict that Stagewise did not assemble."""
+    if re.match(r"([^.]+\.)?(optimizers?|optim)(_\d+)?\.", name):
+        return Role.OPTIMIZER
+    if re.match(r"(train_state|dataloader|lr_scheduler(_\d+)?)\.|(step|epoch)$", name):
+        return Role.EXTRA
+    return Role.MODEL if is_tensor or name.endswith("_extra_state") else Role.EXTRA
+
+
+def covers_once(shape: Shape, boxes: Iterable[Box]) -> bool:
+    """Whether every element of a tensor lies in exactly one of the boxes."""
+    return _covers_once(shape, tuple(box for box in boxes if all(box[1])))
+
+
+@lru_cache(maxsize=256)
+def _covers_once(shape: Shape, boxes: tuple[Box, ...]) -> bool:
+    if not all(shape):
+        return not boxes
+    if any(len(offsets) != len(shape) or len(sizes) != len(shape) or min((0, *sizes)) < 0 for offsets, sizes in boxes):
+        return False
+    cut = [dim for dim, size in enumerate(shape) if any((o[dim], s[dim]) != (0, size) for o, s in boxes)]
+    if len(cut) > 8:
+        raise UnsupportedCheckpointError(f"a tensor is sharded along {len(cut)} dimensions; the limit is 8.")
+    # A box is the signed sum of its corners, so the boxes tile the tensor exactly when all corners cancel.
+    # That takes linear time, where comparing boxes in pairs would not.
+    corners: Counter[Shape] = Counter()
+    for weight, (offsets, sizes) in [(-1, ((0,) * len(shape), shape)), *((1, box) for box in boxes)]:
+        for far in product((0, 1), repeat=len(cut)):
+            corner = tuple(offsets[dim] + sizes[dim] * end for dim, end in zip(cut, far, strict=True))
+            corners[corner] += weight * (-1) ** sum(far)
+    return not any(corners.values())
+
+
+def check_file_names(contents: Contents, where: str) -> None:
+    """Refuse data file names that could lead out of the checkpoint's folder."""
+    for file in contents.file_lengths():
+        if re.search(r"[\\:\0]", file) or {"", ".", ".."} & set(file.split("/")):
+            raise UnsupportedCheckpointError(
+                f"{where} names the data file {file!r}, which is outside the checkpoint's folder. "
+                "Nothing was read from it. Get the checkpoint again from a source that you trust."
+            )

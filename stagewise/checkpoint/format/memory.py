@@ -1,0 +1,28 @@
+"""A tensor's bytes, with no copy where its memory allows."""
+
+import ctypes
+
+import torch
+from torch import nn
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's elements lie in host memory, in order and as they read."""
+    return (
+        type(tensor) in (torch.Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def host_bytes(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a tensor in row-major order: its own memory if it is plain, else a copy."""
+    if tensor.numel() == 0:
+        return memoryview(bytearray())
+    if not is_plain(tensor):
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    # Not through .numpy(), which knows no bfloat16 and forbids resizing the storage ever after.
+    array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    array.keep_alive = tensor  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")

@@ -1,0 +1,164 @@
+"""The agreement check, as a planner for code that calls DCP itself."""
+
+import dataclasses
+import pickle
+import uuid
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import DefaultSavePlanner, Metadata, SavePlan
+from torch.distributed.checkpoint.metadata import StorageMeta
+
+from stagewise.checkpoint.audit.auditor import take_fingerprints
+from stagewise.checkpoint.audit.census import Census
+from stagewise.checkpoint.audit.checks import check_uniformity
+from stagewise.checkpoint.audit.claims import Claim, Piece, take_stock
+from stagewise.checkpoint.audit.plan import Plan, Share
+from stagewise.checkpoint.format.contents import Role, role_by_name
+from stagewise.checkpoint.ranks import Ranks
+from stagewise.checkpoint.rescue import refuse_with_rescue
+from stagewise.checkpoint.state import Item, Kind, is_dense
+from stagewise.checkpoint.storage import open_store
+from stagewise.errors import KeyCollisionError
+
+BATCH_NORM_STATISTICS = ("*running_mean", "*running_var", "*num_batches_tracked")
+
+
+class _Envelope(NamedTuple):
+    """Ours beside DCP's own ``planner_data``. It is sent even with the empty plan of an unchanged rank."""
+
+    ours: Any
+    theirs: Any
+
+
+class _Orders(NamedTuple):
+    share: Share
+    rank: int
+    size: int
+    channel: str
+
+
+class AuditedSavePlanner(DefaultSavePlanner):
+    """Refuses a ``dcp.save`` or ``dcp.async_save`` in which DCP would drop a copy that differs from the one it keeps.
+
+    The refusal comes before any data is written. DCP wraps it, so every rank gets a ``CheckpointException``
+    whose ``failures`` hold the ``KeyCollisionError``.
+
+    Args:
+        may_differ: Patterns of the keys that replicas need not agree on. The first replica's value is kept.
+        **options: As for ``DefaultSavePlanner``.
+    """
+
+    def __init__(self, *args: Any, may_differ: Collection[str] = BATCH_NORM_STATISTICS, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._may_differ = may_differ
+        self._pieces: list[Piece] = []
+        self._audit: Plan | None = None
+
+    def set_up_planner(
+        self, state_dict: dict[str, Any], storage_meta: StorageMeta | None = None, is_coordinator: bool = False
+    ) -> None:
+        super().set_up_planner(state_dict, storage_meta, is_coordinator)
+        self._destination = storage_meta.checkpoint_id if storage_meta else None
+
+    def create_local_plan(self) -> SavePlan:
+        plan = super().create_local_plan()
+        items = [Item(name, self._kind(name, value), value) for name, value in self.state_dict.items()]
+        # DCP stores both names of a tie, so here they are no twins.
+        self._pieces = [piece._replace(claim=piece.claim._replace(twin_of="")) for piece in take_stock(items)]
+        claims = [piece.claim for piece in self._pieces]
+        return dataclasses.replace(plan, planner_data=_Envelope(claims, plan.planner_data))
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        claims: list[list[Claim]] = [plan.planner_data.ours for plan in all_plans]
+        self._audit = Plan(Census(claims))
+        plans = [dataclasses.replace(plan, planner_data=plan.planner_data.theirs) for plan in all_plans]
+        if check_uniformity(self._audit.census):  # DCP may not even be able to plan it; finish_plan refuses it.
+            plans, metadata = [SavePlan([]) for _ in plans], Metadata({})
+        else:
+            plans, metadata = super().create_global_plan(plans)
+        channel = f"stagewise/{uuid.uuid4().hex}"
+        orders = [_Orders(share, rank, len(plans), channel) for rank, share in enumerate(self._audit.shares)]
+        return [
+            dataclasses.replace(plan, planner_data=_Envelope(own, plan.planner_data))
+            for plan, own in zip(plans, orders, strict=True)
+        ], metadata
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        orders, theirs = new_plan.planner_data
+        pieces, self._pieces = self._pieces, []
+        ranks = _RanksOverStore(orders, self.is_coordinator)
+        try:
+            ranks.agree(lambda: take_fingerprints(pieces, orders.share), self._compare)
+        except KeyCollisionError as refusal:
+            self._forget_cached_plans()
+            if self._destination is None:
+                raise
+            raise refuse_with_rescue(refusal, ranks, open_store(self._destination), pieces) from None
+        return super().finish_plan(dataclasses.replace(new_plan, planner_data=theirs))
+
+    def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
+        """DCP would pick any replica's statistics, one tensor from here and one from there."""
+        first_holder: dict[object, int] = {}
+        plans = []
+        for rank, plan in enumerate(all_plans):
+            kept = [
+                i
+                for i in plan.items
+                if not self._is_loose(i.index.fqn) or first_holder.setdefault(i.index, rank) == rank
+            ]
+            plans.append(dataclasses.replace(plan, items=kept))
+        return super()._dedup_save_plans(plans)
+
+    def _compare(self, fingerprints: list[list[bytes]]) -> None:
+        audit, self._audit = self._audit, None
+        if audit and (finding := check_uniformity(audit.census) or audit.check_agreement(fingerprints)):
+            raise finding
+
+    def _forget_cached_plans(self) -> None:
+        """The coordinator has cached a plan that the ranks never took."""
+        caches = self._cached_save_plan, self._cached_final_save_plan, self._cached_all_plans, self._cached_global_plan
+        for cache in (*caches, self._cached_metadata):
+            cache.pop(self._cached_plans_key, None)  # type: ignore[attr-defined]
+
+    def _is_loose(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self._may_differ)
+
+    def _kind(self, name: str, value: Any) -> Kind:
+        if self._is_loose(name):
+            return Kind.BUFFER
+        role = role_by_name(name, is_dense(value))
+        return Kind.PARAMETER if role is Role.MODEL else Kind(role)
+
+
+class _RanksOverStore(Ranks):
+    """A planner is not told its process group and may run beside training, so it talks through the job's store."""
+
+    def __init__(self, orders: _Orders, is_coordinator: bool) -> None:
+        self.rank, self.size = orders.rank, orders.size
+        self._channel = orders.channel
+        self._round = 0
+        self._decides = is_coordinator
+        # A connection of its own, as one that waits blocks all its other users.
+        self._store: Any = dist.distributed_c10d._get_default_store().clone() if self.size > 1 else None
+
+    def _gather(self, report: Any) -> list[Any] | None:
+        self._round += 1
+        self._send("report", self.rank, report)
+        return [self._receive("report", rank) for rank in range(self.size)] if self._decides else None
+
+    def _scatter(self, answers: list[Any] | None) -> Any:
+        for rank, answer in enumerate(answers or ()):
+            self._send("answer", rank, answer)
+        return self._receive("answer", self.rank)
+
+    def _send(self, kind: str, rank: int, message: Any) -> None:
+        self._store.set(f"{self._channel}/{self._round}/{kind}/{rank}", pickle.dumps(message))
+
+    def _receive(self, kind: str, rank: int) -> Any:
+        key = f"{self._channel}/{self._round}/{kind}/{rank}"
+        message = pickle.loads(self._store.get(key))
+        self._store.delete_key(key)
+        return message

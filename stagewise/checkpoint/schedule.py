@@ -1,0 +1,72 @@
+"""When to save: by steps, by the clock, or because the job is told to stop. All ranks decide alike."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Collection
+from datetime import timedelta
+from typing import NamedTuple, Self
+
+from stagewise.checkpoint.ranks import Ranks
+
+PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+_GO_ON, _SAVE, _STOP = range(3)
+
+
+class Decision(NamedTuple):
+    save: bool
+    stop: bool
+
+
+class SaveSchedule:
+    """Ask ``decide`` on every rank after each step. Constructing it is collective too.
+
+    Args:
+        every_steps: Save when the step is a multiple of this; 0 for never.
+        every_seconds: Save when this long has passed since the last save; 0 for never.
+        stop_signals: One of these, to any rank, makes all ranks save at the next step boundary and stop.
+        timeout: How long a rank waits for the others to finish their step.
+    """
+
+    def __init__(
+        self,
+        every_steps: int = 0,
+        every_seconds: float = 0.0,
+        stop_signals: Collection[signal.Signals] = PREEMPTION_SIGNALS,
+        timeout: timedelta = timedelta(minutes=30),
+    ) -> None:
+        self._every_steps = every_steps
+        self._every_seconds = every_seconds
+        self._last_save = time.monotonic()
+        self._told_to_stop = False
+        self._resources = contextlib.ExitStack()
+        if threading.current_thread() is threading.main_thread():
+            for number in stop_signals:
+                previous = signal.signal(number, lambda *_: self.request_stop())
+                self._resources.callback(signal.signal, number, previous or signal.SIG_DFL)
+        self._ranks = self._resources.enter_context(Ranks.on_new_group(timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def request_stop(self) -> None:
+        """Do as a stop signal does."""
+        self._told_to_stop = True
+
+    def decide(self, step: int) -> Decision:
+        """Clocks and signals differ between ranks, so the most urgent rank's view is everyone's."""
+        overdue = 0 < self._every_seconds <= time.monotonic() - self._last_save
+        urge = self._ranks.highest(_STOP if self._told_to_stop else _SAVE if overdue else _GO_ON)
+        save = urge != _GO_ON or (self._every_steps > 0 and step % self._every_steps == 0)
+        if save:
+            self._last_save = time.monotonic()
+        return Decision(save, stop=urge == _STOP)
+
+    def close(self) -> None:
+        """Put the earlier signal handlers back."""
+        self._resources.close()

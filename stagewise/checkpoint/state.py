@@ -1,0 +1,166 @@
+"""Live models, optimizers and user state, as one flat list of named values."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.optim import Optimizer
+
+from stagewise.checkpoint.format.contents import GROUPS_PREFIX, PER_RANK_KEY, STATE_PREFIX, Role
+from stagewise.checkpoint.format.values import is_simple
+from stagewise.errors import ConfigError
+from stagewise.pipeline.wrappers import canonical_names
+
+Models = nn.Module | Sequence[nn.Module]
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
+UNNAMED = "<unnamed>"
+"""Begins the stand-in name of an optimizer's parameter that none of the models holds."""
+
+NOT_HYPERPARAMETERS = ("params", "param_names")
+
+
+class Kind(StrEnum):
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    OPTIMIZER = "optimizer"
+    EXTRA = "extra"
+    PER_RANK = "per_rank"
+
+    @property
+    def role(self) -> Role:
+        return Role.MODEL if self in (Kind.PARAMETER, Kind.BUFFER) else Role(self)
+
+
+class Item(NamedTuple):
+    """One named value that this rank holds."""
+
+    name: str
+    kind: Kind
+    value: Any
+    part: int = 0
+    """Which of the rank's model parts it belongs to."""
+    path: tuple[str | int, ...] = ()
+    parameter: str = ""
+    """For optimizer state, the name of its parameter."""
+    frozen: bool = False
+
+
+class ModelKey(NamedTuple):
+    """One key of a model part's ``state_dict()``."""
+
+    name: str
+    raw_name: str
+    """The key with the prefixes of any wrappers still in it."""
+    value: Any
+    part: int
+
+
+def is_dense(value: object) -> bool:
+    """Whether a value is stored as a tensor. Sparse and quantized ones are stored as opaque values."""
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized
+
+
+def as_parts(model: Models) -> list[nn.Module]:
+    parts = list(model) if isinstance(model, list | tuple) else [model]
+    if strangers := [part for part in parts if not isinstance(part, nn.Module)]:
+        raise ConfigError(f"model must be an nn.Module or a list of them, not a {type(strangers[0]).__name__}.")
+    return parts  # type: ignore[return-value]
+
+
+def as_optimizers(optimizer: Optimizers) -> list[Optimizer]:
+    """The optimizers that hold state. Containers such as torchtitan's are opened."""
+    if optimizer is None:
+        return []
+    inner = optimizer if isinstance(optimizer, list | tuple) else getattr(optimizer, "optimizers", None)
+    if inner is not None:
+        return [found for each in inner for found in as_optimizers(each)]
+    if not isinstance(optimizer, Optimizer):
+        raise ConfigError(f"optimizer must be a torch optimizer or a list of them, not a {type(optimizer).__name__}.")
+    if hasattr(optimizer, "consolidate_state_dict"):
+        return [optimizer.optim]  # type: ignore[attr-defined]  # ZeroRedundancyOptimizer: this rank's share.
+    return [optimizer]
+
+
+def model_keys(parts: Sequence[nn.Module]) -> list[ModelKey]:
+    keys = []
+    for index, part in enumerate(parts):
+        canonical = canonical_names(part)
+        keys += [ModelKey(canonical(raw), raw, value, index) for raw, value in part.state_dict(keep_vars=True).items()]
+    return keys
+
+
+def keys_by_parameter(parts: Sequence[nn.Module]) -> dict[int, list[ModelKey]]:
+    """Each parameter's names, by its ``id``. A tied one has several."""
+    keys: dict[int, list[ModelKey]] = {}
+    for index, part in enumerate(parts):
+        canonical = canonical_names(part)
+        for raw, parameter in part.named_parameters(remove_duplicate=False):
+            keys.setdefault(id(parameter), []).append(ModelKey(canonical(raw), raw, parameter, index))
+    return keys
+
+
+def collect(
+    model: Models, optimizer: Optimizers, extra: Mapping[str, Any] | None, per_rank: Mapping[str, Any] | None, rank: int
+) -> list[Item]:
+    """Name everything that this rank would save. Nothing is copied."""
+    parts, optimizers = as_parts(model), as_optimizers(optimizer)
+    keys = model_keys(parts)  # First, as state_dict() makes FSDP put its sharded parameters back.
+    parameters = keys_by_parameter(parts)
+    stepped = {id(parameter) for each in optimizers for group in each.param_groups for parameter in group["params"]}
+    parameter_names = {key.name for names in parameters.values() for key in names}
+    items = []
+    for name, _, value, part in keys:
+        if name in parameter_names:
+            frozen = not value.requires_grad or bool(optimizers and id(value) not in stepped)
+            items.append(Item(name, Kind.PARAMETER, value, part, frozen=frozen))
+        else:
+            items.append(Item(name, Kind.BUFFER, value, part))
+    for number, each in enumerate(optimizers):
+        items += _optimizer_items(each, parameters, f"{UNNAMED}{number}")
+    items += _nested_items(Kind.EXTRA, (), _checked("extra", extra))
+    items += _nested_items(Kind.PER_RANK, (PER_RANK_KEY, str(rank)), _checked("per_rank", per_rank))
+    return items
+
+
+def changes_only_in_step(item: Item) -> bool:
+    """Whether the value stays as it is from one optimizer step to the next."""
+    return is_dense(item.value) and (item.kind is Kind.PARAMETER or item.name.startswith(STATE_PREFIX))
+
+
+def detached(item: Item) -> Item:
+    """The item with its own copy of the value."""
+    if isinstance(item.value, torch.Tensor):
+        return item._replace(value=item.value.detach().clone())
+    return item if is_simple(item.value) else item._replace(value=copy.deepcopy(item.value))
+
+
+def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKey]], unnamed: str) -> Iterator[Item]:
+    for group_number, group in enumerate(optimizer.param_groups):
+        settings = {key: value for key, value in group.items() if key not in NOT_HYPERPARAMETERS}
+        for position, parameter in enumerate(group["params"]):
+            stand_in = [ModelKey(f"{unnamed}_{group_number}_{position}", "", parameter, 0)]
+            for name, _, _, part in parameters.get(id(parameter)) or stand_in:
+                for prefix, slots in ((STATE_PREFIX, optimizer.state.get(parameter, {})), (GROUPS_PREFIX, settings)):
+                    for slot, value in slots.items():
+                        yield Item(f"{prefix}{name}.{slot}", Kind.OPTIMIZER, value, part, (), name)
+
+
+def _checked(argument: str, state: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if state is not None and not (isinstance(state, Mapping) and all(isinstance(key, str) for key in state)):
+        raise ConfigError(f"{argument} must be a dict with string keys, such as {{'step': 3}}.")
+    return state or {}
+
+
+def _nested_items(kind: Kind, path: tuple[str, ...], state: Mapping[str, Any]) -> Iterator[Item]:
+    for key, value in state.items():
+        if isinstance(value, Stateful):
+            value = value.state_dict()
+        if type(value) is dict and value and all(isinstance(inner, str) for inner in value):
+            yield from _nested_items(kind, (*path, key), value)
+        else:
+            yield Item(".".join((*path, key)), kind, value, 0, (*path, key))

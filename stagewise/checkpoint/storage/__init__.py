@@ -1,0 +1,18 @@
+"""Folders of files, on a local disk or in an object store."""
+
+from stagewise.checkpoint.storage.local import LocalStore
+from stagewise.checkpoint.storage.store import PathLike, Store, location_of
+
+__all__ = ["LocalStore", "PathLike", "Store", "open_store"]
+
+
+def open_store(path: PathLike | Store) -> Store:
+    """The store for a path or an fsspec URL. Nothing is created or read yet."""
+    if isinstance(path, Store):
+        return path
+    location = location_of(path).removeprefix("file://")
+    if "://" not in location:
+        return LocalStore(location)
+    from stagewise.checkpoint.storage.remote import RemoteStore
+
+    return RemoteStore(location)

@@ -1,0 +1,133 @@
+"""A folder on a POSIX file system."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Sink, Source, Store
+
+_WRITEBACK_BYTES = 16 << 20
+_SYNC_FILE_RANGE_WRITE = 2
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+
+
+class LocalStore(Store):
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self.path = Path(location).expanduser().absolute()
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name if self.path.name in ("", "..") else self.path.name
+
+    def child(self, name: str) -> Self:
+        child = type(self)(os.path.join(self.location, name))
+        child.path = self.path / name  # The working directory may have changed since.
+        return child
+
+    def sibling(self, name: str) -> Self:
+        return type(self)(os.path.normpath(self.path / ".." / name))
+
+    def names(self) -> list[str]:
+        return self.attempt("list", "", lambda: os.listdir(self.path) if self.path.is_dir() else [])
+
+    def size(self, name: str) -> int | None:
+        def measure() -> int | None:
+            try:
+                status = os.stat(self.path / name)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+        return self.attempt("read", name, measure)
+
+    def read(self, name: str) -> bytes | None:
+        return None if self.size(name) is None else self.attempt("read", name, (self.path / name).read_bytes)
+
+    def put(self, name: str, data: bytes) -> None:
+        def replace() -> None:
+            with self.create(TEMPORARY_PREFIX + name) as sink:
+                sink.write(data)
+            os.replace(self.path / (TEMPORARY_PREFIX + name), self.path / name)
+            _sync_folder(self.path)
+
+        self.attempt("write", name, replace)
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[Sink]:
+        descriptor = os.open(self.path / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        try:
+            yield _LocalSink(descriptor)
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def open(self, name: str) -> Source:
+        return _LocalSource(os.open(self.path / name, os.O_RDONLY))
+
+    def delete(self, name: str) -> None:
+        self.attempt("delete", name, lambda: (self.path / name).unlink(missing_ok=True))
+
+    def make(self) -> None:
+        def make_all() -> None:
+            missing = [folder for folder in (self.path, *self.path.parents) if not folder.is_dir()]
+            self.path.mkdir(parents=True, exist_ok=True)
+            for folder in missing:
+                _sync_folder(folder.parent)
+
+        self.attempt("create", "", make_all)
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
+
+    def rename(self, name: str) -> None:
+        self.attempt("rename", "", lambda: self.path.rename(self.path.with_name(name)))
+        self.attempt("rename", "", lambda: _sync_folder(self.path.parent))
+
+
+class _LocalSink:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._written = self._sent = 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        self._written += len(rest)
+        while rest:
+            rest = rest[os.write(self._descriptor, rest) :]
+        if _sync_file_range and self._written - self._sent >= _WRITEBACK_BYTES:
+            # Left alone, the disk idles until the final fsync. This only starts it early; fsync reports any error.
+            start, count = ctypes.c_int64(self._sent), ctypes.c_int64(self._written - self._sent)
+            _sync_file_range(self._descriptor, start, count, _SYNC_FILE_RANGE_WRITE)
+            self._sent = self._written
+
+
+class _LocalSource:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def read_into(self, view: memoryview, offset: int) -> int:
+        done = 0
+        while done < len(view) and (count := os.preadv(self._descriptor, [view[done:]], offset + done)):
+            done += count
+        return done
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

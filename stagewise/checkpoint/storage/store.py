@@ -1,0 +1,151 @@
+"""The few file operations that checkpoints need, with one policy for failures."""
+
+import errno
+import logging
+import os
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol, Self, TypeVar
+
+from stagewise.errors import ConfigError, StagewiseError, StorageError
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+logger = logging.getLogger("stagewise")
+
+RETRY_DELAYS = (0.2, 1.0, 3.0)
+TEMPORARY_PREFIX = ".stagewise-tmp-"
+
+_NO_SPACE = "Free some space, or keep fewer steps."
+_NO_ACCESS = "Check the folder's permissions, or choose another folder."
+_NO_FOLDER = "A file stands where a folder is needed: choose another path."
+_LASTING_ERRORS = {
+    errno.ENOSPC: _NO_SPACE,
+    errno.EDQUOT: _NO_SPACE,
+    errno.EFBIG: "The file is larger than the file system or `ulimit -f` allows.",
+    errno.EACCES: _NO_ACCESS,
+    errno.EPERM: _NO_ACCESS,
+    errno.EROFS: _NO_ACCESS,
+    errno.ENOTDIR: _NO_FOLDER,
+    errno.EEXIST: _NO_FOLDER,
+    errno.ENAMETOOLONG: "Choose a shorter path.",
+    errno.ENOENT: "Check that the folder or bucket exists and that nothing else removes it.",
+}
+_ERRNO_OF_CLASS = {PermissionError: errno.EACCES, FileNotFoundError: errno.ENOENT}
+
+
+class Sink(Protocol):
+    """A file being written from start to end."""
+
+    def write(self, data: bytes | memoryview, /) -> object: ...
+
+
+class Source(Protocol):
+    """A file being read at any offset."""
+
+    def read_into(self, view: memoryview, offset: int, /) -> int:
+        """Fill ``view``, unless the file ends first. Returns the number of bytes read."""
+
+    def close(self) -> None: ...
+
+
+class Store(ABC):
+    """One folder. Passing failures are retried; the rest become a ``StorageError`` that names the file."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def __str__(self) -> str:
+        """The location with no credentials in it, fit for logs and metadata."""
+        return without_secrets(self.location) if "://" in self.location else self.location
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The last part of the folder's path."""
+
+    @abstractmethod
+    def child(self, name: str) -> Self: ...
+
+    @abstractmethod
+    def sibling(self, name: str) -> Self: ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files and folders directly inside; none if the folder does not exist."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """A file's length, or ``None`` if there is no such file."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """A whole file, or ``None`` if there is no such file."""
+
+    @abstractmethod
+    def put(self, name: str, data: bytes) -> None:
+        """Write a small file durably. A reader sees all of the old content or all of the new."""
+
+    @abstractmethod
+    def create(self, name: str) -> AbstractContextManager[Sink]:
+        """Write a large file, durable on leaving the context. Use it inside ``attempt``."""
+
+    @abstractmethod
+    def open(self, name: str) -> Source:
+        """Open a file for reading. Use it inside ``attempt``."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Delete a file, if it is there."""
+
+    @abstractmethod
+    def make(self) -> None:
+        """Create the folder durably, with its parents."""
+
+    @abstractmethod
+    def remove_if_empty(self) -> None: ...
+
+    @abstractmethod
+    def rename(self, name: str) -> None:
+        """Move the folder to a sibling name. An interruption may leave files under both, but loses none."""
+
+    def attempt(self, verb: str, name: str, action: Callable[[], T], delays: tuple[float, ...] | None = None) -> T:
+        """Run ``action``, again after a pause if it fails in a way that may pass."""
+        pauses = list(RETRY_DELAYS if delays is None else delays)
+        while True:
+            try:
+                return action()
+            except StagewiseError:
+                raise
+            except Exception as error:
+                if not self._is_io_error(error):
+                    raise
+                what = f"cannot {verb} {self}{'/' if name else ''}{name}: {_describe(error)}."
+                remedy = _LASTING_ERRORS.get(getattr(error, "errno", None) or _ERRNO_OF_CLASS.get(type(error), 0))
+                if remedy or not pauses:
+                    raise StorageError(f"{what} {remedy or 'Check the storage and launch again.'}") from error
+                logger.warning("%s Trying again in %.1f s.", what, pauses[0])
+                time.sleep(pauses.pop(0))
+
+    def _is_io_error(self, error: Exception) -> bool:
+        return isinstance(error, OSError)
+
+
+def without_secrets(text: str) -> str:
+    """Drop the user, password and query of each URL in ``text``."""
+    return re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1", re.sub(r"://[^\s/:@]*(:\S*|)@", "://", text))
+
+
+def location_of(path: PathLike) -> str:
+    """The text of a path or URL that a user gave."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ConfigError(f"{path!r} is not a checkpoint path. Give a folder or a URL such as s3://bucket/run.")
+    return os.fspath(path)
+
+
+def _describe(error: Exception) -> str:
+    return without_secrets(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}").rstrip(".")
