@@ -38,6 +38,9 @@ class Training(upstream.Training):
     text_encoding: str = "utf-8"
     """The encoding of data files that have no byte-order mark."""
 
+    text_normalization: Literal["nfc", "none"] = "nfc"
+    """With "nfc", a letter and its accent give the same tokens whether a data file stores them joined or apart."""
+
     cache_folder: str = ""
     """Where tokenized data is kept. Left empty, it is "stagewise" in the user's cache folder."""
 

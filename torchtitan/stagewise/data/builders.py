@@ -11,7 +11,7 @@ from torchtitan.stagewise.data.child import run_in_child
 from torchtitan.stagewise.data.loader import Feed, TrainingLoader, ValidationLoader
 from torchtitan.stagewise.data.order import Order
 from torchtitan.stagewise.data.samples import Samples, Share
-from torchtitan.stagewise.data.sources import Section, find_corpus, registered_loader
+from torchtitan.stagewise.data.sources import Section, find_corpus, is_registered
 from torchtitan.stagewise.data.streamed import StreamedSamples
 from torchtitan.stagewise.data.tokenizer import Tokenizer
 from torchtitan.stagewise.data.tokenizer_lookup import build_tokenizer
@@ -57,6 +57,11 @@ def prepare_data(job_config: JobConfig, vocab_size: int) -> None:
             f"{job_config.model.flavor} has only {vocab_size:,}. Choose a model with a larger vocabulary, "
             "or a smaller tokenizer with --model.hf_assets_path."
         )
+    if tokenizer.bos_id is None and tokenizer.eos_id is None:
+        logger.warning(
+            f"{tokenizer.files[0]} has no token that begins or ends a text, so documents run into each other. "
+            "Name an eos_token in a tokenizer_config.json beside it."
+        )
     _prepare(job_config, "training", tokenizer)
     if job_config.validation.enable:
         _prepare(job_config, "validation", tokenizer)
@@ -65,11 +70,11 @@ def prepare_data(job_config: JobConfig, vocab_size: int) -> None:
 def _prepare(job_config: JobConfig, section: Section, tokenizer: Tokenizer) -> None:
     settings = getattr(job_config, section)
     purpose = f"read {settings.dataset_path or settings.dataset}"
-    if not registered_loader(settings.dataset) and not (corpus := find_corpus(job_config, section)).streamed:
+    if not is_registered(settings.dataset) and not (corpus := find_corpus(job_config, section)).streamed:
         entry = token_cache(corpus, tokenizer, cache_root(job_config.training.cache_folder))
         if not entry.is_whole():
             run_in_child(entry.fill, purpose)
-        CachedSamples(corpus, entry, settings.seq_len)
+        CachedSamples(corpus, entry, settings.seq_len)  # Refuses a corpus that is shorter than one sample.
         return
     request = digest(section, repr(settings), repr(job_config.training), tokenizer.fingerprint)
     if request not in _checked_sources:

@@ -3,7 +3,6 @@
 import json
 import logging
 import time
-from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 import xxhash
 
 from torchtitan.stagewise.data.cache import CacheEntry, digest
-from torchtitan.stagewise.data.corpus import Corpus
+from torchtitan.stagewise.data.corpus import Corpus, in_blocks
 from torchtitan.stagewise.data.order import Order
 from torchtitan.stagewise.data.samples import Position, Rounds, Share
 from torchtitan.stagewise.data.tokenizer import Tokenizer
@@ -22,7 +21,7 @@ logger = logging.getLogger("stagewise.data")
 _READER_VERSION = 1
 """Raise this when the same files would give other tokens, so that old caches are not used."""
 
-_CHUNK_CHARACTERS = 2_000_000
+_BLOCK_ROWS = 16_384
 _PROGRESS_SECONDS = 30
 
 
@@ -37,7 +36,7 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, folder: Path) -> None:
     text_hash, documents, tokens = xxhash.xxh3_64(), 0, 0
     started = reported = time.monotonic()
     with (folder / "tokens.bin").open("wb") as file:
-        for texts in _chunks(corpus.documents()):
+        for texts in in_blocks(corpus.documents(), _BLOCK_ROWS):
             ids = np.fromiter(chain.from_iterable(tokenizer.encode_documents(texts)), dtype)
             file.write(ids.data)
             text_hash.update("\0".join([*texts, ""]).encode())
@@ -52,19 +51,6 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, folder: Path) -> None:
     logger.info(
         f"Tokenized {corpus.name}: {documents:,} documents, {tokens:,} tokens, {time.monotonic() - started:.1f} s"
     )
-
-
-def _chunks(documents: Iterable[str]) -> Iterator[list[str]]:
-    chunk: list[str] = []
-    size = 0
-    for document in documents:
-        chunk.append(document)
-        size += len(document)
-        if size >= _CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
 
 
 class CachedSamples:

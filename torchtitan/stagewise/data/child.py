@@ -7,6 +7,7 @@ from a process that has them inherits their locks without the threads that would
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
@@ -20,10 +21,14 @@ def run_in_child(work: Callable[[], object], purpose: str) -> None:
     """Call ``work`` for its effect on the disk. A ``ConfigError`` that it raises is raised here."""
     _flush()
     reading_end, writing_end = os.pipe()
+    lifeline, parents_end = os.pipe()
     child = os.fork()
     if child == 0:
+        os.close(parents_end)
+        threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
         _work_and_exit(work, writing_end)
     os.close(writing_end)
+    os.close(lifeline)
     try:
         with open(reading_end, "rb") as pipe:
             message = pipe.read().decode(errors="replace")
@@ -32,12 +37,19 @@ def run_in_child(work: Callable[[], object], purpose: str) -> None:
         raise
     finally:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os.close(parents_end)
     if status == _REFUSED:
         raise ConfigError(message)
     if status < 0:
         raise StagewiseError(f"The process that had to {purpose} was killed by {signal.Signals(-status).name}.")
     if status:
         raise StagewiseError(f"Could not {purpose}:\n{message}")
+
+
+def _exit_with_parent(lifeline: int) -> NoReturn:
+    """A job that is killed must not leave a process that tokenizes for hours."""
+    os.read(lifeline, 1)
+    os._exit(1)
 
 
 def _work_and_exit(work: Callable[[], object], pipe: int) -> NoReturn:

@@ -1,11 +1,27 @@
 """Text from anywhere, in one shape: a `datasets` data set, and a way to get the text out of its rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from stagewise.errors import ConfigError, StagewiseError
+
+_BLOCK_CHARACTERS = 8_000_000
+
+
+def in_blocks(texts: Iterable[str], rows: int) -> Iterator[list[str]]:
+    """Group texts to be tokenized together: so many rows at a time, or fewer where they are long."""
+    block: list[str] = []
+    size = 0
+    for text in texts:
+        block.append(text)
+        size += len(text)
+        if len(block) == rows or size >= _BLOCK_CHARACTERS:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
 
 
 @dataclass(frozen=True)
@@ -35,20 +51,24 @@ class Corpus:
 
     def read_shard(self, index: int, first_row: int = 0) -> Iterator[str]:
         """Yield one text for each row, so that rows can be counted. That of a blank row is empty."""
-        shard = self._stream.shard(self.shard_count, index) if self.shard_count > 1 else self._stream
+        return self._read(self.shard_count, index, first_row)
+
+    def documents(self) -> Iterator[str]:
+        """Yield every text that is not blank, in the order in which it is stored."""
+        return filter(None, self._read(parts=1, index=0, first_row=0))
+
+    def _read(self, parts: int, index: int, first_row: int) -> Iterator[str]:
+        stream = self._stream
         try:
-            for row in shard.skip(first_row) if first_row else shard:
+            # Even the whole is taken as a part: that is a new object, and iterators of one object share a position.
+            rows = stream.shard(parts, index)
+            for row in rows.skip(first_row) if first_row else rows:
                 text = self.text_of(row)
                 yield "" if text.isspace() else text
         except StagewiseError:
             raise
         except Exception as error:  # A user's loader, or any file system, may raise anything.
-            raise ConfigError(f"Cannot read shard {index} of {self.name}: {type(error).__name__}: {error}") from error
-
-    def documents(self) -> Iterator[str]:
-        """Yield every text that is not blank, in the order in which it is stored."""
-        for index in range(self.shard_count):
-            yield from filter(None, self.read_shard(index))
+            raise ConfigError(f"Cannot read {self.name}: {type(error).__name__}: {error}") from error
 
     def too_small(self, tokens: int, seq_len: int) -> ConfigError:
         """The error for a corpus that does not fill one sample."""

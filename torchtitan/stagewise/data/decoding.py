@@ -82,13 +82,17 @@ def read_lines(path: Path, default_encoding: str) -> Iterator[str]:
             raise ConfigError(f"{path} is not valid {encoding} after line {number}: {error}.") from error
 
 
-def _encoding_of(path: Path, default: str) -> str:
-    head = read_head(path)
+def refuse_known_impostors(path: Path, head: bytes) -> None:
+    """Say what a file is, if it is one of the kinds that people take for data."""
     for start, verdict in _NOT_TEXT.items():
         if head.startswith(start):
             raise ConfigError(f"{path} {verdict}.")
     if head[257:262] == b"ustar" and b"\0" in head:
         raise ConfigError(f"{path} is a tar archive. Unpack it and give the folder.")
+
+
+def _encoding_of(path: Path, default: str) -> str:
+    head = read_head(path)
     try:
         return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), codecs.lookup(default).name)
     except LookupError:

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from stagewise.errors import ConfigError
@@ -56,7 +57,7 @@ def _data_files_in(folder: Path) -> list[Path]:
             + (f", only {others}. A glob such as '{folder}/*' reads files of any name as text." if others else ".")
         )
     if others:
-        logger.warning(f"Leaving out the files in {folder} that are of no known format: {others}")
+        _warn_once(f"Leaving out the files in {folder} that are of no known format: {others}")
     _warn_of_mixed_splits(folder, [str(file.relative_to(folder)) for file in data])
     return data
 
@@ -76,7 +77,13 @@ def _walk(folder: Path) -> Iterator[Path]:
 def _warn_of_mixed_splits(folder: Path, names: list[str]) -> None:
     held_out = [name for name in names if _HELD_OUT.search(name.lower())]
     if held_out and any(_TRAINING.search(name.lower()) for name in names):
-        logger.warning(
+        _warn_once(
             f"All of {folder} is read as one corpus, {summarize_names(held_out)} included. "
             "To keep the splits apart, give a glob."
         )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """The files are listed by the launcher and again by the ranks that it forks."""
+    logger.warning(message)

@@ -5,6 +5,8 @@ report an error without its line. These readers take their place.
 """
 
 import json
+import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
@@ -13,10 +15,11 @@ from typing import Any
 
 from stagewise.errors import ConfigError
 from torchtitan.stagewise.data.columns import as_text, find_column, same_name, text_of
-from torchtitan.stagewise.data.decoding import read_head, read_lines
+from torchtitan.stagewise.data.decoding import read_head, read_lines, refuse_known_impostors
 from torchtitan.stagewise.data.tables import read_table
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
+_BARE_DELIMITER = re.compile(r"[\t,;](?! )")  # Prose has a space after its commas.
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class ReadOptions:
     column: str
     unit: str
     encoding: str
+    normalization: str
 
 
 def format_suffix(path: Path) -> str:
@@ -35,8 +39,11 @@ def format_suffix(path: Path) -> str:
 
 def read_documents(path: Path, options: ReadOptions) -> Iterator[str]:
     """Yield the file's documents in order. Some may be blank."""
-    is_parquet = read_head(path).startswith(b"PAR1\x15")
-    return (_read_parquet if is_parquet else READERS.get(format_suffix(path), _read_text))(path, options)
+    head = read_head(path)
+    refuse_known_impostors(path, head)
+    is_parquet = head.startswith(b"PAR1\x15")
+    texts = (_read_parquet if is_parquet else READERS.get(format_suffix(path), _read_text))(path, options)
+    return texts if options.normalization == "none" else (unicodedata.normalize("NFC", text) for text in texts)
 
 
 def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
@@ -53,8 +60,9 @@ def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
 def _refuse_records(path: Path, options: ReadOptions) -> None:
     """Records under a name that says plain text would be trained on with their keys and delimiters."""
     first = next((line for line in read_lines(path, options.encoding) if line.strip()), "")
-    if "\t" in first.strip() and any(same_name(cell.strip('"\n'), options.column) for cell in first.split("\t")):
-        raise ConfigError(f"{path} starts with the header of a table. Rename it to end in .tsv.")
+    cells = _BARE_DELIMITER.split(first.strip())
+    if len(cells) > 1 and any(same_name(cell.strip('"'), options.column) for cell in cells):
+        raise ConfigError(f"{path} starts with the header of a table. Rename it to end in .csv or .tsv.")
     record = _json_or_none(first)
     if isinstance(record, dict) and any(same_name(key, options.column) for key in record):
         raise ConfigError(f"{path} starts with a JSON record. Rename it to end in .jsonl.")

@@ -37,19 +37,24 @@ def find_corpus(job_config: JobConfig, section: Section) -> Corpus:
     return corpus if mode == "auto" or section == "validation" else replace(corpus, streamed=mode == "stream")
 
 
-def registered_loader(name: str) -> DatasetConfig | None:
-    """The entry in upstream's table. Whoever added one has imported the table, so we need not."""
+def is_registered(name: str) -> bool:
+    """Whether upstream's table has a loader of that name, other than the one for its checkout's test data."""
     name = name.lower()
-    table = import_module(_UPSTREAM_TABLE) if name in _UPSTREAM_STREAMS else sys.modules.get(_UPSTREAM_TABLE)
-    entry = table.DATASETS.get(name) if table else None
-    return None if entry is None or entry.path == _CHECKOUT_DATA.get(name) else entry
+    entry = _imported_table().get(name)
+    return name in _UPSTREAM_STREAMS or (entry is not None and entry.path != _CHECKOUT_DATA.get(name))
+
+
+def _imported_table() -> dict[str, DatasetConfig]:
+    """Whoever added a loader has imported the table. Importing it ourselves would import `datasets`."""
+    return getattr(sys.modules.get(_UPSTREAM_TABLE), "DATASETS", {})
 
 
 def _find(job_config: JobConfig, section: Section) -> Corpus:
     training, settings = job_config.training, getattr(job_config, section)
     name, path = settings.dataset, settings.dataset_path
-    options = ReadOptions(training.text_column, training.text_unit, training.text_encoding)
-    if entry := registered_loader(name):
+    options = ReadOptions(training.text_column, training.text_unit, training.text_encoding, training.text_normalization)
+    if is_registered(name):
+        entry = import_module(_UPSTREAM_TABLE).DATASETS[name.lower()]
         return _from_loader(name, entry, path or entry.path)
     if checkout_path := _CHECKOUT_DATA.get(name.lower()):
         return _from_disk(_require_checkout_data(name, path or checkout_path, section), options)
@@ -59,7 +64,7 @@ def _find(job_config: JobConfig, section: Section) -> Corpus:
         return _from_disk(path or name, options)
     if "/" in name:
         return _from_hub(name, "train" if section == "training" else "validation", options.column)
-    known = [*CORPORA, *_UPSTREAM_STREAMS, *getattr(sys.modules.get(_UPSTREAM_TABLE), "DATASETS", ())]
+    known = [*CORPORA, *_UPSTREAM_STREAMS, *filter(is_registered, _imported_table())]
     raise ConfigError(
         f"{section}.dataset is {name!r}, which is neither a file or folder, nor a Hugging Face name (owner/name), "
         f"nor one of {', '.join(dict.fromkeys(known))}.{suggest(name, known)}"
@@ -100,13 +105,16 @@ def _from_disk(location: str, options: ReadOptions) -> Corpus:
     files = find_files(location)
 
     def open_dataset() -> Any:
-        return _datasets().IterableDataset.from_generator(_rows, gen_kwargs={"files": files, "options": options})
+        # from_generator() would do the same, but needs a writable Hugging Face cache and leaves a lock file in it.
+        datasets = _datasets()
+        rows = datasets.iterable_dataset.ExamplesIterable(_rows, {"files": files, "options": options})
+        return datasets.IterableDataset(rows)
 
     return Corpus(location, partial(_stamps, files, options), open_dataset, itemgetter("text"), streamed=False)
 
 
-def _rows(files: list[Path], options: ReadOptions) -> Iterator[dict[str, str]]:
-    return ({"text": text} for file in files for text in read_documents(file, options))
+def _rows(files: list[Path], options: ReadOptions) -> Iterator[tuple[int, dict[str, str]]]:
+    return enumerate({"text": text} for file in files for text in read_documents(file, options))
 
 
 def _stamps(files: list[Path], options: ReadOptions) -> object:

@@ -12,7 +12,7 @@ from itertools import chain, count, islice
 import numpy as np
 
 from torchtitan.stagewise.data.cache import digest
-from torchtitan.stagewise.data.corpus import Corpus
+from torchtitan.stagewise.data.corpus import Corpus, in_blocks
 from torchtitan.stagewise.data.order import Order
 from torchtitan.stagewise.data.samples import Position, Rounds, Share
 from torchtitan.stagewise.data.tokenizer import Tokenizer
@@ -67,7 +67,7 @@ class StreamedSamples:
         if saved.cursor["tokenizer"] == self._tokenizer.fingerprint:
             return saved, "The stream goes on at the next token."
         restarted = replace(saved, cursor=saved.cursor | {"tokens_used": 0})
-        return restarted, f"The stream goes back to the start of its current {_BLOCK_ROWS:,} documents."
+        return restarted, f"The stream goes back to the start of its block, at most {_BLOCK_ROWS:,} documents."
 
     def _windows(self, start: Position) -> Iterator[tuple[np.ndarray, int, _Cursor, int]]:
         """Yield each sample with its epoch, the block that it ends in, and the tokens of that block used so far."""
@@ -88,7 +88,7 @@ class StreamedSamples:
         for shards_done in range(start.shards_done, shards):
             row = start.row if shards_done == start.shards_done else 0
             rows = self._corpus.read_shard(order.item_at(shards_done, shards, epoch), row)
-            while texts := list(islice(rows, _BLOCK_ROWS)):
+            for texts in in_blocks(rows, _BLOCK_ROWS):
                 block = _Cursor(shards_done, row, 0, digest(texts), self._tokenizer.fingerprint)
                 if start.text and (shards_done, row) == (start.shards_done, start.row):
                     block = self._resumed(block, start)

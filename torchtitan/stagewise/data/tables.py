@@ -1,6 +1,7 @@
 """Reads the text column of CSV and TSV files as spreadsheets and people write them."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from stagewise.errors import ConfigError
 from torchtitan.stagewise.data.columns import find_column, missing_column, same_name
+
+logger = logging.getLogger("stagewise.data")
 
 _DELIMITERS = (",", "\t", ";", "|")
 _NO_DELIMITER = "\0"  # No line holds one.
@@ -32,6 +35,8 @@ def read_table(lines: Iterator[str], column: str, path: Path) -> Iterator[str]:
     head = list(islice(lines, _HEADER_SEARCH_LINES))
     if not any(line.strip() for line in head):
         return
+    if head[0].startswith("```"):
+        raise ConfigError(f"{path} starts with a Markdown code fence. Remove the fence's first and last line.")
     header = _find_header(head, column, path)
     index = header.names.index(find_column(header.names, column, str(path)))
     width = _width(header.names)
@@ -40,7 +45,7 @@ def read_table(lines: Iterator[str], column: str, path: Path) -> Iterator[str]:
             continue
         if len(row) < width or _width(row) > len(header.names) or _spills(row, header.names, index):
             raise ConfigError(
-                f"{path}, line {line} has {len(row)} cells where the header in line {header.line} has {width}. "
+                f"{path}, line {line} does not fit the header in line {header.line}: {len(row)} cells for {width}. "
                 f"Put text that holds {header.delimiter!r} or a line break in double quotes, "
                 "and remove lines that are not data."
             )
@@ -83,9 +88,23 @@ def _find_header(head: list[str], column: str, path: Path) -> _Header:
     ]
     for header in readings:
         if any(same_name(name, column) for name in header.names):
+            _check_title([above for above in readings if above.line < header.line], header, column, path)
             return header
     likeliest = max(readings[: len(_DELIMITERS)], key=lambda header: _width(header.names), default=None)
     raise missing_column(likeliest.names if likeliest else [], column, str(path))
+
+
+def _check_title(title: list[_Header], header: _Header, column: str, path: Path) -> None:
+    """A line above that is as full as ``header`` is the real header, and ``column`` only a value further down."""
+    for above in title:
+        if above.delimiter == header.delimiter and 1 < _filled(header.names) <= _filled(above.names):
+            raise missing_column(above.names, column, str(path))
+    if any(_filled(above.names) for above in title):
+        logger.warning(f"Taking line {header.line} of {path} for the header, and leaving out the lines above it")
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
 
 
 def _split(line: str, number: int, delimiter: str) -> _Header:

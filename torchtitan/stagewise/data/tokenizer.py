@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 
 import tokenizers
 import xxhash
-from torchtitan.components.tokenizer import BaseTokenizer, HuggingFaceTokenizer
+from torchtitan.components.tokenizer import BaseTokenizer
 
 from torchtitan.stagewise.data.cache import digest
+
+logger = logging.getLogger("stagewise.data")
 
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
@@ -31,6 +34,7 @@ _LLAMA3_WORDS = "|".join(
         r"\s+",
     )
 )
+_LLAMA3_ORDINARY_COUNT = 128_000
 _LLAMA3_SPECIAL_COUNT = 256
 _LLAMA3_SPECIAL = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
 
@@ -97,6 +101,11 @@ class TiktokenTokenizer(Tokenizer):
         count = len(ranks)
         if sorted(ranks.values()) != list(range(count)) or any(bytes([byte]) not in ranks for byte in range(256)):
             raise ValueError("some tokens are missing")
+        if count != _LLAMA3_ORDINARY_COUNT:
+            logger.warning(
+                f"{files[0]} has {count:,} tokens, not Llama 3's {_LLAMA3_ORDINARY_COUNT:,}, but is used with its "
+                "word splitting and special tokens. For another model, give its tokenizer.json."
+            )
         special = {
             f"<|{_LLAMA3_SPECIAL.get(index, f'special_token_{index}')}|>": count + index
             for index in range(_LLAMA3_SPECIAL_COUNT)
@@ -112,14 +121,17 @@ class TiktokenTokenizer(Tokenizer):
 
 
 class JsonTokenizer(Tokenizer):
-    """A ``tokenizer.json``, or the older ``vocab.json`` or ``vocab.txt`` that upstream accepts."""
+    """A ``tokenizer.json``, or the older pair of ``vocab.json`` and ``merges.txt``."""
 
     def __init__(self, files: list[Path]) -> None:
-        if files[0].stem == "vocab":
-            self._model = HuggingFaceTokenizer(str(files[0].parent)).tokenizer
+        if files[0].name == "vocab.json":
+            definition = tokenizers.ByteLevelBPETokenizer(str(files[0]), str(files[0].with_name("merges.txt"))).to_str()
         else:
-            self._model = tokenizers.Tokenizer.from_str(files[0].read_text("utf-8-sig"))
-        # A file saved after fine-tuning often keeps these on, which would cut or pad every document.
+            definition = files[0].read_text("utf-8-sig")
+        self._model = tokenizers.Tokenizer.from_str(definition)
+        # A file saved after fine-tuning may keep these on, which would cut, pad or randomly split every document.
+        if isinstance(self._model.model, tokenizers.models.BPE):
+            self._model.model.dropout = None
         self._model.no_truncation()
         self._model.no_padding()
         settings = [json.loads(file.read_bytes()) for file in files if file.name in SETTINGS_FILES]

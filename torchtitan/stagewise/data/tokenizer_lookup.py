@@ -19,14 +19,7 @@ from torchtitan.stagewise.data.tokenizer import (
     Tokenizer,
 )
 
-_VOCABULARIES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "original/tokenizer.model",
-    "spiece.model",
-    "vocab.json",
-    "vocab.txt",
-)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model", "spiece.model", "vocab.json")
 _COMPANIONS = (*SETTINGS_FILES, "merges.txt", "added_tokens.json", "chat_template.jinja")
 _UPSTREAM_TEST_ASSET = re.compile(r"(^|/)tests?/assets/(tokenizer|test_tiktoken\.model)")
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* [0-9]+\s")
@@ -77,7 +70,9 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _with_companions(vocabulary: Path) -> list[Path]:
-    beside = (vocabulary.with_name(name) for name in _COMPANIONS)
+    beside = (
+        vocabulary.with_name(name) for name in _COMPANIONS if name != "merges.txt" or vocabulary.name == "vocab.json"
+    )
     return [vocabulary, *(file for file in beside if file.is_file() and file != vocabulary)]
 
 
@@ -99,7 +94,7 @@ def _recognize(file: Path) -> tuple[type[Tokenizer], str]:
         head = stream.read(1024).removeprefix(b"\xef\xbb\xbf")
     if head.startswith(LFS_POINTER):
         raise ConfigError(f"{file} is a Git LFS pointer, not the tokenizer itself. Fetch it with `git lfs pull`.")
-    if head.lstrip().startswith(b"{") or file.name == "vocab.txt":
+    if head.lstrip().startswith(b"{"):
         return JsonTokenizer, "a Hugging Face tokenizer"
     if _TIKTOKEN_LINE.match(head):
         return TiktokenTokenizer, "a tiktoken file"
