@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from torchtitan.stagewise.data.cache import CacheEntry, digest
 
-_TRAINER_OPTIONS = {
+_TRAINER_OPTIONS: dict[str, Any] = {
     "model_type": "bpe",
     "vocab_size": 2048,
     "hard_vocab_limit": False,

@@ -1,10 +1,12 @@
 """Decides what ``dataset`` and ``dataset_path`` stand for: built-in text, files, a registered loader or a hub name."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, replace
 from functools import partial
 from importlib import import_module
+from itertools import islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +28,7 @@ Section = Literal["training", "validation"]
 _UPSTREAM_TABLE = "torchtitan.hf_datasets.text_datasets"
 _UPSTREAM_STREAMS = ("c4", "c4_validation")
 _UPSTREAM_C4 = "allenai/c4"
+_ROWS_IN_VERSION = 100
 _CHECKOUT_DATA = {"c4_test": "tests/assets/c4_test", "c4_mini": "torchtitan/datasets/c4_mini"}
 
 
@@ -152,13 +155,22 @@ def _from_loader(name: str, entry: DatasetConfig, path: str) -> Corpus:
         )
 
     def version() -> object:
-        code = _opened(name, lambda: datasets.fingerprint.Hasher.hash(entry.sample_processor))
-        return [name, path, getattr(dataset, "_fingerprint", None), code]
+        # What a processor does can also change through the functions that it calls, so its results count too.
+        first_texts = _opened(name, lambda: [extract(row) for row in islice(dataset, _ROWS_IN_VERSION)])
+        code = [_source_of(entry.loader), _source_of(entry.sample_processor)]
+        return [name, path, getattr(dataset, "_fingerprint", None), code, first_texts]
 
     def extract(row: dict[str, Any]) -> str:
         return as_text(entry.sample_processor(row), "sample_processor(row)", name)
 
     return Corpus(name, version, lambda: dataset, extract, streamed=isinstance(dataset, datasets.IterableDataset))
+
+
+def _source_of(function: Callable[..., Any]) -> str:
+    try:
+        return inspect.getsource(function.func if isinstance(function, partial) else function)
+    except (OSError, TypeError):
+        return ""
 
 
 def _opened(name: str, load: Callable[[], Any]) -> Any:

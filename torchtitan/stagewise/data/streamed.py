@@ -84,25 +84,27 @@ class StreamedSamples:
             cursor = _Cursor()
 
     def _blocks(self, order: Order, epoch: int, start: _Cursor) -> Iterator[tuple[_Cursor, np.ndarray]]:
-        shards = self._corpus.shard_count
-        for shards_done in range(start.shards_done, shards):
-            row = start.row if shards_done == start.shards_done else 0
-            rows = self._corpus.read_shard(order.item_at(shards_done, shards, epoch), row)
-            for texts in in_blocks(rows, _BLOCK_ROWS):
-                block = _Cursor(shards_done, row, 0, digest(texts), self._tokenizer.fingerprint)
-                if start.text and (shards_done, row) == (start.shards_done, start.row):
-                    block = self._resumed(block, start)
-                yield block, self._tokenize(texts, order, epoch, block)
-                row += len(texts)
+        for index, (block, texts) in enumerate(self._texts(order, epoch, start)):
+            resumed = index == 0 and block.text == start.text
+            yield (
+                replace(block, tokens_used=start.tokens_used if resumed else 0),
+                self._tokenize(texts, order, epoch, block),
+            )
 
-    def _resumed(self, block: _Cursor, saved: _Cursor) -> _Cursor:
-        if block.text == saved.text:
-            return replace(block, tokens_used=saved.tokens_used)
-        logger.warning(
-            f"The data changed since the checkpoint: {self.name} has other text at the saved position. Reading goes "
-            f"on at row {block.row:,} of the same shard, so some text may be repeated or missed."
-        )
-        return block
+    def _texts(self, order: Order, epoch: int, start: _Cursor) -> Iterator[tuple[_Cursor, list[str]]]:
+        shards, row, expected = self._corpus.shard_count, start.row, start.text
+        for shards_done in range(start.shards_done, shards):
+            blocks = in_blocks(self._corpus.read_shard(order.item_at(shards_done, shards, epoch), row), _BLOCK_ROWS)
+            first = list(islice(blocks, 1))
+            if expected and [digest(texts) for texts in first] != [expected]:
+                logger.warning(
+                    f"The data changed since the checkpoint: {self.name} has other text at the saved position. Reading "
+                    f"goes on at row {row:,} of the same shard, so some text may be repeated or missed."
+                )
+            for texts in chain(first, blocks):
+                yield _Cursor(shards_done, row, 0, digest(texts), self._tokenizer.fingerprint), texts
+                row += len(texts)
+            row, expected = 0, ""
 
     def _tokenize(self, texts: list[str], order: Order, epoch: int, block: _Cursor) -> np.ndarray:
         own_order = replace(order, seed=int(digest(order.seed, block.shards_done, block.row), 16))

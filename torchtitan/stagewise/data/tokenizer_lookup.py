@@ -1,6 +1,7 @@
 """From ``model.hf_assets_path`` to a tokenizer: finds the files and tells their format by content."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from stagewise.errors import ConfigError
@@ -89,7 +90,7 @@ def _open(files: list[Path]) -> Tokenizer:
         ) from error
 
 
-def _recognize(file: Path) -> tuple[type[Tokenizer], str]:
+def _recognize(file: Path) -> tuple[Callable[[list[Path]], Tokenizer], str]:
     with file.open("rb") as stream:
         head = stream.read(1024).removeprefix(b"\xef\xbb\xbf")
     if head.startswith(LFS_POINTER):

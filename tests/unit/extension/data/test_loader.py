@@ -204,6 +204,14 @@ def test_an_edit_that_keeps_the_size_of_a_file_is_noticed(mode, tokenizer, texts
     assert "goats" in tokenizer.decode([token for sample in seen for token in sample])
 
 
+def test_a_stream_whose_shard_was_cut_short_says_so_and_goes_on_with_the_next(tokenizer, texts, caplog):
+    config = job("data", dataset_mode="stream", shuffle=False)
+    _, state = feed(config, tokenizer, ranks=1, samples=len(windows_of(texts[:32], tokenizer)))
+    Path("data/part-1.jsonl").write_text('{"text": "all that is left"}')
+    assert feed(config, tokenizer, ranks=1, samples=2, state=state)[0] == windows_of(texts[40:], tokenizer)[:2]
+    assert "has other text at the saved position" in warnings_in(caplog)
+
+
 def test_with_another_seq_len_cached_data_goes_on_at_the_same_place_in_the_text(tokenizer, texts, caplog):
     _, state = feed(job("data", shuffle=False), tokenizer, ranks=1, samples=20)
     seen, _ = feed(job("data", shuffle=False, seq_len=7), tokenizer, ranks=1, samples=2, state=state)

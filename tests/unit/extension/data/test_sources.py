@@ -131,6 +131,15 @@ def test_upstreams_c4_streams_from_a_local_copy_and_resumes_on_more_ranks(tokeni
     assert before + after == windows_of(texts, tokenizer)[:50]
 
 
+def test_a_stream_can_be_cached_instead(register, tokenizer):
+    for texts in (sentences(9), sentences(9, start=50)):
+        rows = datasets.Dataset.from_dict({"text": texts})
+        register("mine", lambda path, rows=rows: rows.to_iterable_dataset(num_shards=3))
+        seen, state = feed(job("mine", dataset_mode="cache", shuffle=False), tokenizer, ranks=2, samples=8)
+        assert seen == windows_of(texts, tokenizer)[:8]
+        assert state["cursor"] == {"per_epoch": len(windows_of(texts, tokenizer))}
+
+
 def test_a_stream_with_its_own_shuffle_buffer_resumes_without_losing_the_buffer(register, tokenizer):
     rows = datasets.Dataset.from_dict({"text": sentences(1500)})
     register("mine", lambda path: rows.to_iterable_dataset().shuffle(seed=1, buffer_size=100))
