@@ -1,0 +1,85 @@
+"""A job's stage layout, from its ``[parallelism]`` settings."""
+
+import math
+from itertools import pairwise
+
+from torch import nn
+from torch.distributed.pipelining import schedules
+from torchtitan.distributed.pipeline_parallel import generate_llm_fqn_per_model_part
+
+from stagewise.errors import LayoutError
+from stagewise.names import fold_names, format_bytes, suggest
+from stagewise.pipeline.layout import Layout
+from stagewise.pipeline.planning import Placement, plan_stages, stage_sizes, stage_units
+from torchtitan.stagewise.config import JobConfig
+from torchtitan.stagewise.config.schema import Parallelism
+
+_V_SCHEDULES = (schedules.ScheduleZBVZeroBubble, schedules.ScheduleDualPipeV)
+
+
+def layout_for(model: nn.Module, config: JobConfig) -> Layout:
+    """Stages are balanced by parameter count, unless the config says where they begin."""
+    settings = config.parallelism
+    degree = settings.pipeline_parallel_degree
+    if degree == 1:
+        return plan_stages(model, 1)
+    schedule = schedules.get_schedule_class(settings.pipeline_parallel_schedule)
+    single = issubclass(schedule, schedules.PipelineScheduleSingle)
+    placement: Placement = "v" if schedule in _V_SCHEDULES else "loop"
+    default_count = degree if single else 2 * degree
+    modules = _chosen_modules(model, settings, default_count)
+    count = len(modules) if modules else default_count
+    if single and count != degree:
+        raise LayoutError(
+            f"the config makes {count} stages, but the {settings.pipeline_parallel_schedule} schedule runs one on each "
+            f"of the {degree} pipeline ranks. Make {degree} stages, or use a looped schedule such as Interleaved1F1B."
+        )
+    layers = len(getattr(model, "layers", ()))
+    if not modules and 0 < layers < count:
+        raise LayoutError(
+            f"{count} stages (pipeline_parallel_degree = {degree}, {settings.pipeline_parallel_schedule} schedule) "
+            f"are more than the model's {layers} layers. Lower the degree, or list each stage's modules in "
+            "parallelism.module_fqns_per_model_part."
+        )
+    return plan_stages(model, degree, num_stages=count, placement=placement, modules=modules)
+
+
+def stage_table(model: nn.Module, layout: Layout) -> str:
+    rows = [("stage", "rank", "modules", "parameters", "bytes")]
+    for stage, size in zip(layout.stages, stage_sizes(model, layout), strict=True):
+        modules = ", ".join(fold_names(stage.modules))
+        rows.append((str(stage.index), str(stage.rank), modules, f"{size.parameters:,}", format_bytes(size.bytes)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, ">><>>", widths, strict=True)) for row in rows]
+    return "\n".join([*lines, *(f"tied: {' = '.join(tie)}" for tie in layout.ties)])
+
+
+def _chosen_modules(model: nn.Module, settings: Parallelism, default_count: int) -> list[list[str]] | None:
+    if settings.module_fqns_per_model_part:
+        return settings.module_fqns_per_model_part
+    if settings.pipeline_parallel_split_points:
+        return _cut_at(stage_units(model), settings.pipeline_parallel_split_points)
+    per_stage = settings.pipeline_parallel_layers_per_stage
+    ends = settings.pipeline_parallel_first_stage_less_layers, settings.pipeline_parallel_last_stage_less_layers
+    if per_stage is None and ends == (1, 1):
+        return None
+    layers = len(model.get_submodule("layers"))  # type: ignore[arg-type]
+    count = math.ceil((layers + sum(ends)) / per_stage) if per_stage else default_count
+    try:
+        return generate_llm_fqn_per_model_part(count, layers, *ends)
+    except ValueError as error:
+        raise LayoutError(
+            f"{layers} layers cannot be laid out as the pipeline_parallel_*_layers settings ask: {error} "
+            "Change them, or leave them out to have the stages balanced."
+        ) from None
+
+
+def _cut_at(units: list[str], points: list[str]) -> list[list[str]]:
+    for point in points:
+        if point not in units[1:]:
+            raise LayoutError(
+                f"parallelism.pipeline_parallel_split_points: no stage can begin at {point!r}."
+                f"{suggest(point, units[1:])} The model has {', '.join(fold_names(units))}."
+            )
+    cuts = sorted({0, *map(units.index, points), len(units)})
+    return [units[start:end] for start, end in pairwise(cuts)]
