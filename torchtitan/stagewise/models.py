@@ -104,7 +104,9 @@ def _spec(name: str) -> TrainSpec:
         return train_spec.get_train_spec(name)
     spec = train_spec.get_train_spec("llama3")
     llama3_flavors = {flavor: LlamaArgs(**vars(args)) for flavor, args in spec.model_args.items()}
-    return dataclasses.replace(spec, model_cls=Llama, model_args=_LLAMA2_FLAVORS if name == "llama2" else llama3_flavors)
+    return dataclasses.replace(
+        spec, model_cls=Llama, model_args=_LLAMA2_FLAVORS if name == "llama2" else llama3_flavors
+    )
 
 
 def _choose(key: str, value: str, choices: Collection[str]) -> str:

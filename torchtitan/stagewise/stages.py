@@ -50,7 +50,10 @@ def stage_table(model: nn.Module, layout: Layout) -> str:
         modules = ", ".join(fold_names(stage.modules))
         rows.append((str(stage.index), str(stage.rank), modules, f"{size.parameters:,}", format_bytes(size.bytes)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, ">><>>", widths, strict=True)) for row in rows]
+    lines = [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, ">><>>", widths, strict=True))
+        for row in rows
+    ]
     return "\n".join([*lines, *(f"tied: {' = '.join(tie)}" for tie in layout.ties)])
 
 

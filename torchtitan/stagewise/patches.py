@@ -1,0 +1,109 @@
+"""Every change that Stagewise makes to upstream's code. Each has a test that fails once upstream no longer needs it."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from types import ModuleType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torchtitan.components.validate as upstream_validate
+import torchtitan.train as upstream_train
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.pipelining import PipelineStage
+from torchtitan.distributed import ParallelDims
+from torchtitan.models.moe import moe
+from torchtitan.protocols.train_spec import TrainSpec
+
+from torchtitan.stagewise.device import CpuDevice
+
+
+def use_cpu() -> None:
+    """With no accelerator, upstream still picks CUDA. Its modules each keep their own copy of that choice."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torchtitan.") and not name.startswith("torchtitan.stagewise"):
+            for attribute, value in (("device_type", "cpu"), ("device_module", CpuDevice)):
+                if attribute in vars(module):
+                    setattr(module, attribute, value)
+    moe.torch = _TorchWithIntegerHistc("torch")  # type: ignore[attr-defined]
+
+
+class _TorchWithIntegerHistc(ModuleType):
+    """Mixture-of-experts routing counts tokens with ``histc``, which takes integers only on CUDA."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    @staticmethod
+    def histc(values: torch.Tensor, **bins: int) -> torch.Tensor:
+        return torch.histc(values.double(), **bins).to(values.dtype)
+
+
+@contextlib.contextmanager
+def constructing_trainer(spec: TrainSpec, validation_loader: Callable[..., Any]) -> Iterator[None]:
+    """``Trainer.__init__`` and its validator look these up by name, with no way to pass others in."""
+    with (
+        mock.patch.object(upstream_train, "train_spec_module", SimpleNamespace(get_train_spec=lambda name: spec)),
+        mock.patch.object(upstream_train, "ParallelDims", ReplicatingDims),
+        mock.patch.object(upstream_train, "CheckpointManager", lambda **arguments: None),
+        mock.patch.object(upstream_validate, "build_text_validation_dataloader", validation_loader),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def training(clip_grad_norm: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """``train_step`` has no hook between backward and clipping, where the gradients of tied weights are summed.
+
+    And ``train`` ends with a sleep of two seconds in place of a barrier.
+    """
+    no_sleep = SimpleNamespace(perf_counter=time.perf_counter, sleep=lambda seconds: None)
+    with (
+        mock.patch.object(upstream_train.dist_utils, "clip_grad_norm_", clip_grad_norm),
+        mock.patch.object(upstream_train, "time", no_sleep),
+    ):
+        yield
+
+
+class ReplicatingDims(ParallelDims):
+    """Runs replicated data parallelism as HSDP with one shard.
+
+    Upstream's DDP averages gradients that are already divided by the global token count, and refuses PP and TP.
+    DDP also regroups its buckets after the first step, which changes the order of sums after a resume.
+    """
+
+    @property
+    def fsdp_enabled(self) -> bool:
+        return super().fsdp_enabled or self.dp_replicate_enabled
+
+    def _mesh_exist(self, name: str, degree: int) -> bool:
+        return super()._mesh_exist(name, degree) or (name == "fsdp" and self.dp_replicate_enabled)
+
+
+def sum_fsdp_gradients_plainly(part: nn.Module) -> None:
+    """Upstream's divide factor of 1 makes FSDP reduce with ``PREMUL_SUM``, which gloo lacks. A plain sum is the same."""
+    for module in part.modules():
+        if isinstance(module, FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)
+
+
+class BufferKeepingStage(PipelineStage):
+    """A stage learns its shapes from a trial forward at each start, so a resumed run has one more than an unbroken one.
+
+    Torch restores the random state after it, but not buffers such as the experts' token counts.
+    """
+
+    _before_trial: list[tuple[torch.Tensor, torch.Tensor]] = []  # noqa: RUF012
+
+    def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_trial = [(buffer, buffer.clone()) for buffer in self.submod.buffers()]
+        return super()._prepare_forward_infra(*args, **kwargs)
+
+    def _post_metadata_inference_cleanup(self) -> None:
+        super()._post_metadata_inference_cleanup()
+        for buffer, value in self._before_trial:
+            buffer.copy_(value)
+        self._before_trial = []

@@ -1,0 +1,30 @@
+"""All that can be checked, and cached, before any rank waits for another."""
+
+from stagewise.errors import ConfigError
+from torchtitan.stagewise.config import JobConfig, check_world_size
+from torchtitan.stagewise.data import prepare_data
+from torchtitan.stagewise.device import check_enough_gpus
+from torchtitan.stagewise.models import build_on_meta, resolve_model
+from torchtitan.stagewise.stages import layout_for
+from torchtitan.stagewise.trainer import uses_our_data
+
+
+def check_job(config: JobConfig, world_size: int, local_ranks: int) -> None:
+    """Raise ``ConfigError`` or ``LayoutError`` unless the job can start."""
+    check_world_size(config, world_size)
+    check_enough_gpus(local_ranks)
+    spec, model_args = resolve_model(config)
+    _check_heads(config, model_args)
+    layout_for(build_on_meta(spec, model_args), config)
+    if uses_our_data(spec):
+        prepare_data(config, model_args.vocab_size)  # type: ignore[attr-defined]
+
+
+def _check_heads(config: JobConfig, model_args: object) -> None:
+    degree = config.parallelism.tensor_parallel_degree
+    heads = getattr(model_args, "n_kv_heads", None) or getattr(model_args, "n_heads", degree)
+    if heads % degree:
+        raise ConfigError(
+            f"parallelism.tensor_parallel_degree = {degree} does not divide the model's {heads} key-value heads. "
+            f"Choose a divisor of {heads}."
+        )

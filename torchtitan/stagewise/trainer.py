@@ -1,0 +1,120 @@
+"""Upstream's trainer, with name-preserving stages, tied weights and Stagewise checkpoints."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import nn
+from torchtitan.components.tokenizer import build_hf_tokenizer
+from torchtitan.distributed import utils as dist_utils
+from torchtitan.distributed.utils import clip_grad_norm_
+from torchtitan.hf_datasets.text_datasets import build_text_dataloader
+from torchtitan.protocols.model import BaseModelArgs
+from torchtitan.protocols.train_spec import TrainSpec
+from torchtitan.tools import utils as upstream_tools
+from torchtitan.train import Trainer
+
+from stagewise.errors import ConfigError
+from stagewise.pipeline.ties import TiedWeights
+from torchtitan.stagewise import data, patches
+from torchtitan.stagewise.assembly import Assembly
+from torchtitan.stagewise.checkpointing import JobCheckpoints
+from torchtitan.stagewise.config import JobConfig
+from torchtitan.stagewise.device import gpu_count
+from torchtitan.stagewise.metrics import Metrics
+from torchtitan.stagewise.models import model_record, resolve_model
+
+logger = logging.getLogger("stagewise")
+
+
+class StagewiseTrainer(Trainer):
+    job_config: JobConfig
+    metrics_processor: Metrics
+    checkpointer: JobCheckpoints  # type: ignore[assignment]
+    dataloader: Any
+
+    def __init__(self, job_config: JobConfig) -> None:
+        if not gpu_count():
+            patches.use_cpu()
+        self.model_spec, model_args = resolve_model(job_config)
+        self.details: dict[str, Any] = {
+            "model": model_record(job_config.model.name, job_config.model.flavor, model_args)
+        }
+        device = torch.device(upstream_tools.device_type, int(os.environ["LOCAL_RANK"]))
+        self.assembly = Assembly(self.model_spec.parallelize_fn, device)
+        with patches.constructing_trainer(self._spec(job_config, model_args), data.build_validation_dataloader):
+            super().__init__(job_config)
+
+        dims, training = self.parallel_dims, job_config.training
+        sequences = training.local_batch_size * self.gradient_accumulation_steps * dims.dp_replicate * dims.dp_shard
+        self.tokens_per_step = sequences * training.seq_len
+        self.details["tokenizer"] = [str(file) for file in getattr(self.tokenizer, "files", ())]
+        pipeline = dims.get_mesh("pp").get_group() if dims.pp_enabled else None
+        self._ties = TiedWeights(self.model_parts, self.assembly.layout, pipeline)
+        if job_config.optimizer.early_step_in_backward and self._ties.duplicates():
+            raise ConfigError("optimizer.early_step_in_backward cannot train sharded tied weights. Turn it off.")
+        self._steps_taken = 0
+        self.checkpointer = JobCheckpoints(self)
+
+    def train(self) -> None:
+        with patches.training(self._clip_grad_norm):
+            super().train()
+        self.checkpointer.finish()
+        if self.checkpointer.told_to_stop:
+            logger.info("Stopped after step %d, as a signal asked. Launch again to go on.", self.step)
+        elif self._steps_taken:
+            logger.info("Training completed at step %d.", self.step)
+        else:
+            logger.info("Nothing to do: the run is at step %d. Raise training.steps to extend it.", self.step)
+
+    def should_continue_training(self) -> bool:
+        return super().should_continue_training() and not self.checkpointer.told_to_stop
+
+    def train_step(self, data_iterator: Iterator[Any]) -> None:
+        self.metrics_processor.tokens_seen += self.tokens_per_step
+        super().train_step(data_iterator)
+        self._steps_taken += 1
+        if self._steps_taken == 1 and self.step > 1:  # Upstream shortens the timeouts after step 1 only.
+            timeout = timedelta(seconds=self.job_config.comm.train_timeout_seconds)
+            dist_utils.set_pg_timeouts(timeout, self.parallel_dims)
+
+    def forward_backward_step(self, *, global_valid_tokens: torch.Tensor, **batch: Any) -> torch.Tensor:
+        self.assembly.tokens_per_step = global_valid_tokens
+        return super().forward_backward_step(global_valid_tokens=global_valid_tokens, **batch)
+
+    def _clip_grad_norm(self, parameters: list[nn.Parameter], max_norm: float, **options: Any) -> torch.Tensor:
+        """Upstream's clipping, with each tied weight's gradients summed and counted once."""
+        self._ties.sum_gradients()
+        duplicates = self._ties.duplicates()
+        spare = set(duplicates)
+        counted = [parameter for parameter in parameters if parameter not in spare]
+        if not counted:  # A stage with only a tied head still takes part in the sum over stages.
+            counted = [nn.Parameter(torch.zeros(1, device=self.device))]
+            counted[0].grad = torch.zeros_like(counted[0])
+        norm = clip_grad_norm_(counted, max_norm, **options)
+        nn.utils.clip_grads_with_norm_(duplicates, max_norm, norm, options.get("foreach"))
+        return norm
+
+    def _spec(self, config: JobConfig, model_args: BaseModelArgs) -> TrainSpec:
+        """The model's train spec with our parts in it. A custom spec keeps its own data loader and tokenizer."""
+        spec = self.model_spec
+        return dataclasses.replace(
+            spec,
+            model_args={config.model.flavor: model_args},
+            parallelize_fn=self.assembly.parallelize,
+            pipelining_fn=self.assembly.pipeline,
+            build_tokenizer_fn=data.build_tokenizer
+            if spec.build_tokenizer_fn is build_hf_tokenizer
+            else spec.build_tokenizer_fn,
+            build_dataloader_fn=data.build_dataloader if uses_our_data(spec) else spec.build_dataloader_fn,
+            build_metrics_processor_fn=Metrics,
+            state_dict_adapter=None,
+        )
+
+
+def uses_our_data(spec: TrainSpec) -> bool:
+    return spec.build_dataloader_fn is build_text_dataloader
