@@ -16,7 +16,7 @@ from stagewise.errors import ConfigError, LayoutError, StagewiseError
 _SUPERSEDED = re.compile(
     r"\[GC\]|Building (device mesh|\S+ \S+with)|Successfully created|Model \S+ \S+ size|(validate )?step: |Sleeping 2|"
     r"Pipeline Parallel loss is not visible|Synchronizing and adjusting|ENV\[|Training completed|Applied HSDP|"
-    r"Mixed precision training is|Setting validation steps to -1|Error running lspci|Total parameter count"
+    r"Mixed precision training |Setting validation steps to -1|Error running lspci|Total parameter count"
 )
 _GPU_TALK = re.compile(r"Peak (FLOPS|flops)|CPU (capacity|memory usage)|Failed to use grouped mm")
 _HARMLESS_WARNINGS = (

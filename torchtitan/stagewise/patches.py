@@ -84,7 +84,7 @@ class ReplicatingDims(ParallelDims):
 
 
 def sum_fsdp_gradients_plainly(part: nn.Module) -> None:
-    """Upstream's divide factor of 1 makes FSDP reduce with ``PREMUL_SUM``, which gloo lacks. A plain sum is the same."""
+    """Upstream's divide factor of 1 makes FSDP reduce with ``PREMUL_SUM``, which gloo lacks. A sum is the same."""
     for module in part.modules():
         if isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)

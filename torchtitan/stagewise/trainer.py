@@ -57,6 +57,14 @@ class StagewiseTrainer(Trainer):
         self._ties = TiedWeights(self.model_parts, self.assembly.layout, pipeline)
         if job_config.optimizer.early_step_in_backward and self._ties.duplicates():
             raise ConfigError("optimizer.early_step_in_backward cannot train sharded tied weights. Turn it off.")
+        if (
+            training.mixed_precision_param != training.dtype
+            and (dims.pp_enabled or dims.tp_enabled)
+            and not dims.fsdp_enabled
+        ):
+            logger.warning(
+                "Under PP or TP, mixed precision needs data parallelism. This job computes in %s.", training.dtype
+            )
         self._steps_taken = 0
         self.checkpointer = JobCheckpoints(self)
 

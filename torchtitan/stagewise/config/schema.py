@@ -73,8 +73,15 @@ class Checkpoint(upstream.Checkpoint):
 
 
 @dataclass
+class Validation(upstream.Validation):
+    dataset: str = "pydoc_validation"
+    """As `training.dataset`. The default is built-in text that "pydoc" leaves out."""
+
+
+@dataclass
 class JobConfig(upstream.JobConfig):
     model: Model = field(default_factory=Model)
     training: Training = field(default_factory=Training)
     parallelism: Parallelism = field(default_factory=Parallelism)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    validation: Validation = field(default_factory=Validation)
