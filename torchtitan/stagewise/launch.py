@@ -29,15 +29,11 @@ _INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 def main(argv: Sequence[str]) -> int:
     """Run a job on this node and return its exit status."""
     try:
-        console.logged_ranks()
-        logging.disable(logging.WARNING)  # The ranks will say all this again.
-        config = load_config(argv)
-        agent = torchrun.parse_args(["-m", "torchtitan.stagewise.train", *argv])  # It also reads PET_* variables.
+        console.set_up_logging(min(console.logged_ranks()), on_cpu=not gpu_count())
+        agent = torchrun.parse_args(["-m", "torchtitan.stagewise.train"])  # It also reads PET_* variables.
+        agent.training_script_args = list(argv)
         nodes = torchrun.parse_min_max_nnodes(agent.nnodes)[0]
-        local_ranks = _local_ranks(config, nodes)
-        check_job(config, local_ranks * nodes, local_ranks)
-        logging.disable(logging.NOTSET)
-        _start_ranks(agent, local_ranks, nodes, argv)
+        _start_ranks(agent, _check_and_count_ranks(argv, nodes), nodes, argv)
     except StagewiseError as error:
         return console.report(error)
     except ChildFailedError as failure:
@@ -47,6 +43,17 @@ def main(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _check_and_count_ranks(argv: Sequence[str], nodes: int) -> int:
+    logging.disable(logging.WARNING)  # The ranks will say all this again.
+    try:
+        config = load_config(argv)
+    finally:
+        logging.disable(logging.NOTSET)
+    local_ranks = _local_ranks(config, nodes)
+    check_job(config, local_ranks * nodes, local_ranks)
+    return local_ranks
 
 
 def _local_ranks(config: JobConfig, nodes: int) -> int:

@@ -155,7 +155,7 @@ class Suite:
         shutil.rmtree(whole.parent, ignore_errors=True)
         reference = self._reference(scenario.toggle, 4)
         self._train(whole, scenario.save, scenario.toggle, 4)
-        jobs.assert_identical(_live_state(whole, 0), _live_state(reference, 0))
+        jobs.assert_identical(live_state(whole, 0), live_state(reference, 0))
         for folder, layout in ((same, scenario.save), (other, scenario.resume)):
             shutil.copytree(whole / "outputs", folder / "outputs", ignore=shutil.ignore_patterns("step-4"))
             self._resume(folder, layout, scenario.toggle, 2)
@@ -180,7 +180,7 @@ class Suite:
         output = self._train(folder, layout, toggle, step + 2)
         assert f"Resumed step {step} " in output, output
         saved = jobs.trained_tensors(jobs.read_checkpoint(jobs.step_folder(folder, step)))
-        jobs.assert_identical(_live_state(folder, step), saved)
+        jobs.assert_identical(live_state(folder, step), saved)
 
     def _reference(self, toggle, steps):
         toggle = toggle if TOGGLES[toggle].startswith("--model.name") else ""
@@ -194,7 +194,7 @@ class Suite:
         return jobs.train(folder, flags, gpu=self._gpu, NGPU=LAYOUTS[layout].ranks)
 
 
-def _live_state(folder, step):
+def live_state(folder, step):
     """What the ranks held in memory at the start of a launch. Replicas must agree."""
     state = {}
     for file in Path(folder).glob(f"live-{step}-*.pt"):

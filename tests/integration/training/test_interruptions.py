@@ -1,0 +1,118 @@
+import os
+import random
+import re
+import signal
+import socket
+import sys
+import time
+from subprocess import PIPE, STDOUT, Popen
+
+import psutil
+import pytest
+
+from tests.integration.training import jobs
+
+ENDLESS = "--training.steps 100000 --checkpoint.interval 0"
+OFTEN = "--training.steps 24 --training.seq_len 32 --checkpoint.interval 1 --checkpoint.async_mode async --model.dropout 0.1"
+
+
+@pytest.fixture(scope="module")
+def never_killed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("never-killed")
+    jobs.train(folder, OFTEN)
+    return folder
+
+
+def ranks_of(job):
+    return sorted(psutil.Process(job.pid).children(), key=lambda process: process.pid)
+
+
+def assert_gone(processes):
+    _, alive = psutil.wait_procs(processes, timeout=30)
+    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def assert_same_end(folder, reference, step=24):
+    jobs.assert_identical(*(jobs.read_checkpoint(jobs.step_folder(run, step)) for run in (folder, reference)))
+
+
+def torchrun(folder, options, flags):
+    command = [sys.executable, "-m", "torch.distributed.run", *options.split(), "-m", "torchtitan.stagewise.train"]
+    return Popen(
+        [*command, *flags.split()],
+        cwd=folder,
+        env=jobs.environment(OMP_NUM_THREADS=max(1, len(os.sched_getaffinity(0)) // 2)),
+        stdout=PIPE,
+        stderr=STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def test_a_signal_to_the_script_or_to_one_rank_saves_at_the_next_step_and_exits(tmp_path):
+    saved = None
+    for number, pick in [(signal.SIGTERM, lambda job: job), (signal.SIGUSR1, lambda job: ranks_of(job)[1])]:
+        job = jobs.start(tmp_path, ENDLESS)
+        assert (f"Resumed step {saved} " if saved else "from scratch") in jobs.read_until(job, "loss:")
+        pick(job).send_signal(number)
+        saved = int(re.search(r"Stopped after step (\d+)", jobs.finish(job))[1])
+        assert jobs.read_checkpoint(jobs.step_folder(tmp_path, saved))["train_state.step"] == saved
+        assert jobs.curve(tmp_path)[-1][0] == saved
+
+
+def test_a_job_saves_by_the_clock_keeps_a_second_job_out_and_leaves_no_process_after_ctrl_c(tmp_path):
+    job = jobs.start(tmp_path, f"{ENDLESS} --checkpoint.interval_seconds 2 --metrics.log_freq 50")
+    jobs.read_until(job, "Saved ")
+    ranks = ranks_of(job)
+    refusal = jobs.train(tmp_path, status=1)
+    os.killpg(job.pid, signal.SIGINT)
+    assert "Traceback" not in jobs.finish(job, status=130)
+    assert refusal.count(f"another running job (process {ranks[0].pid} ") == 1
+    assert_gone(ranks)
+
+
+def test_a_run_killed_five_times_at_random_ends_bit_identical(tmp_path, never_killed):
+    chance = random.Random(0)
+    for victim in ("rank 0", "rank 1", "launcher", "all", "rank 0"):
+        job = jobs.start(tmp_path, OFTEN)
+        jobs.read_until(job, "loss:")
+        time.sleep(chance.uniform(0, 0.4))
+        launcher, ranks = psutil.Process(job.pid), ranks_of(job)
+        for process in {"rank 0": ranks[:1], "rank 1": ranks[1:], "launcher": [launcher], "all": [launcher, *ranks]}[
+            victim
+        ]:
+            process.kill()
+        job.communicate(timeout=120)
+        assert job.returncode != 0
+        assert_gone(ranks)
+    assert "Resumed step" in jobs.train(tmp_path, OFTEN)
+    assert_same_end(tmp_path, never_killed)
+    assert jobs.curve(tmp_path) == jobs.curve(never_killed)
+
+
+def test_a_job_under_torchrun_heals_itself_after_a_rank_dies(tmp_path, never_killed):
+    job = torchrun(tmp_path, "--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts 1", OFTEN)
+    jobs.read_until(job, "step-3: ")
+    ranks_of(job)[1].kill()
+    assert "Resumed step" in jobs.finish(job)
+    assert_same_end(tmp_path, never_killed)
+
+
+def test_two_nodes_train_save_and_resume_one_job(tmp_path, eight_steps):
+    for steps in (4, 8):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            endpoint = f"127.0.0.1:{unused.getsockname()[1]}"
+        options = {
+            "nnodes": 2,
+            "rdzv_backend": "c10d",
+            "rdzv_endpoint": endpoint,
+            "rdzv_id": "job",
+            "local_addr": "127.0.0.1",
+        }
+        threads = max(1, len(os.sched_getaffinity(0)) // 2)
+        variables = {f"PET_{name.upper()}": value for name, value in options.items()}
+        by_script = jobs.start(tmp_path, f"--training.steps {steps}", OMP_NUM_THREADS=threads, **variables)
+        by_hand = torchrun(tmp_path, " ".join(f"--{k}={v}" for k, v in options.items()), f"--training.steps {steps}")
+        outputs = jobs.finish(by_script) + jobs.finish(by_hand)
+    assert outputs.count("Resumed step 4 ") == 2
+    assert_same_end(tmp_path, eight_steps.folder, 8)

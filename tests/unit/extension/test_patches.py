@@ -1,0 +1,83 @@
+"""Each test shows the upstream behaviour that a patch works around. When one fails, its patch can go."""
+
+import inspect
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torchtitan.components.validate import Validator
+from torchtitan.models.llama3.infra import parallelize
+from torchtitan.tools import utils
+from torchtitan.train import Trainer
+
+from torchtitan.stagewise import patches
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs a machine with no GPU")
+def test_upstream_still_picks_cuda_on_a_machine_without_one():
+    assert utils.get_device_info()[0] == "cuda"
+
+
+def test_histc_still_takes_no_integers_on_the_cpu():
+    values, bins = torch.tensor([0, 2, 2]), {"bins": 3, "min": 0, "max": 3}
+    with pytest.raises(NotImplementedError):
+        torch.histc(values, **bins)
+    assert patches._TorchWithIntegerHistc("torch").histc(values, **bins).tolist() == [1, 0, 2]
+
+
+def test_upstreams_trainer_and_validator_still_take_no_parts():
+    assert list(inspect.signature(Trainer.__init__).parameters) == ["self", "job_config"]
+    assert "CheckpointManager(" in inspect.getsource(Trainer.__init__)
+    assert "build_text_validation_dataloader(" in inspect.getsource(Validator.__init__)
+
+
+def test_upstreams_loop_still_clips_inside_the_step_and_sleeps_at_the_end():
+    assert "dist_utils.clip_grad_norm_(" in inspect.getsource(Trainer.train_step)
+    assert "time.sleep(2)" in inspect.getsource(Trainer.train)
+
+
+def gradient_of_a_summed_input(wrap):
+    model = nn.Linear(2, 2, bias=False)
+    wrap(model, init_device_mesh("cpu", (2,)))
+    model(torch.ones(2)).sum().backward()
+    gradient = model.weight.grad
+    return (gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient)[0, 0].item()
+
+
+def upstreams_ddp(model, mesh):
+    parallelize.apply_ddp(model, mesh, enable_compile=False)
+
+
+def upstreams_fsdp(model, mesh):
+    parallelize.disable_fsdp_gradient_division(fully_shard(model, mesh=mesh))
+
+
+def patched_fsdp(model, mesh):
+    upstreams_fsdp(model, mesh)
+    patches.sum_fsdp_gradients_plainly(model)
+
+
+def test_upstreams_ddp_still_averages_gradients_that_should_be_summed(ranks):
+    assert ranks(2).run(gradient_of_a_summed_input, upstreams_ddp) == [1.0, 1.0]
+
+
+def test_upstreams_fsdp_still_fails_on_gloo(ranks):
+    assert ranks(2).run(gradient_of_a_summed_input, patched_fsdp) == [2.0, 2.0]
+    with pytest.raises(RuntimeError, match="PREMUL_SUM"):
+        ranks(2).run(gradient_of_a_summed_input, upstreams_fsdp)
+
+
+def forwards_counted_in_one_step(stage_class):
+    norm = nn.BatchNorm1d(2)
+    schedule = ScheduleGPipe(stage_class(norm, dist.get_rank(), 2, torch.device("cpu")), 2, loss_fn=nn.MSELoss())
+    schedule.step(torch.randn(4, 2)) if dist.get_rank() == 0 else schedule.step(target=torch.zeros(4, 2))
+    return norm.num_batches_tracked.item()
+
+
+def test_a_stages_trial_forward_still_changes_buffers(ranks):
+    assert ranks(2).run(forwards_counted_in_one_step, PipelineStage) == [3, 3]
+    assert ranks(2).run(forwards_counted_in_one_step, patches.BufferKeepingStage) == [2, 2]
