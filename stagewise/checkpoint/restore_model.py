@@ -24,7 +24,8 @@ class ModelRestore:
         self._parts = parts
         self._entries = contents.entries
         keys = model_keys(parts)
-        prefixes = _FOREIGN_PREFIXES if contents.format_version is None else ("",)
+        from_elsewhere = contents.format_version is None or "repaired_from" in contents.details
+        prefixes = _FOREIGN_PREFIXES if from_elsewhere else ("",)
         self._prefix = max(prefixes, key=lambda prefix: sum(prefix + key.name in self._entries for key in keys))
         self.tied = tied_names(keys, layout)
         self.matches: list[tuple[ModelKey, str]] = []

@@ -48,14 +48,14 @@ def encode(name: str, value: Any) -> bytes:
     return raw
 
 
-def decode(stream: IO[bytes], where: str) -> Any:
-    """Read a ``torch.save`` archive with torch's restricted reader, onto the CPU."""
+def decode(stream: IO[bytes], where: str, device: str = "cpu") -> Any:
+    """Read a ``torch.save`` archive with torch's restricted reader. On "meta", no tensor is read."""
     try:
         with _SAFE_GLOBALS_LOCK:
             # The context forgets its classes on exit, so leave out those that the user has allowed.
             allowed = torch.serialization.get_safe_globals()
             with torch.serialization.safe_globals([found for found in _ALSO_SAFE if found not in allowed]):
-                return torch.load(stream, map_location="cpu", weights_only=True)
+                return torch.load(stream, map_location=device, weights_only=True)
     except pickle.UnpicklingError as error:
         raise UnsupportedCheckpointError(
             f"{where} holds {_culprit(error) or 'an object'}, and loading that could run code. It was not loaded. "
