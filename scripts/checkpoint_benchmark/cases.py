@@ -1,6 +1,7 @@
 """What is measured. In each round every contender takes a turn, in rotating order; the first round is a warm-up."""
 
 import contextlib
+import dataclasses
 import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager, StagingOptions
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import stagewise
 from checkpoint_benchmark.contenders import Bare, Ours, Stock
@@ -57,7 +58,7 @@ def frozen(results: Results, folder: Path, gigabytes: float, rounds: int) -> Non
 
 
 def background(results: Results, folder: Path, gigabytes: float, rounds: int) -> None:
-    """Only one contender's buffers exist at a time, so each turn has a save that allocates them and one that is timed."""
+    """One contender has buffers at a time, so each turn has a save that allocates them and one that is timed."""
     work = two_stages(gigabytes)
     contenders = {
         "Stagewise": lambda: _our_saves(folder / "run", work),
@@ -105,7 +106,7 @@ def _our_saves(folder: Path, work: Workload) -> Iterator[Background]:
 def _stock_saves(folder: Path, work: Workload, threaded: bool) -> Iterator[Background]:
     stock, state, group = Stock(work, 1), work.flat(), dist.new_group(backend="gloo")
     options = StagingOptions(use_pinned_memory=False, use_shared_memory=False, use_non_blocking_copy=False)
-    stager = DefaultStager(options) if threaded else BlockingAsyncStager(cache_staged_state_dict=True)
+    stager = DefaultStager(dataclasses.replace(options, use_async_staging=threaded))
     saves: list[Any] = []
 
     def start(step: int) -> None:

@@ -28,6 +28,7 @@ _INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 def main(argv: Sequence[str]) -> int:
     """Run a job on this node and return its exit status."""
+    torch.set_num_threads(1)  # A forked rank would wait forever for OpenMP threads that this process had started.
     try:
         console.set_up_logging(min(console.logged_ranks()), on_cpu=not gpu_count())
         agent = torchrun.parse_args(["-m", "torchtitan.stagewise.train"])  # It also reads PET_* variables.

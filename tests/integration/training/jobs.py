@@ -37,7 +37,7 @@ def start(folder, flags="", **variables):
     )
 
 
-def finish(job, status=0, timeout=480):
+def finish(job, status=0, timeout=300):
     """Wait for a job, check its exit status, and return the rest of its output."""
     try:
         output = job.communicate(timeout=timeout)[0]

@@ -38,9 +38,10 @@ class Layout:
             "data_parallel_replicate": self.replicate,
         }
         batch = GLOBAL_BATCH // (self.shard * self.replicate)
+        microbatch = max(1, batch // 4)
         return (
             " ".join(f"--parallelism.{name}_degree {degree}" for name, degree in degrees.items())
-            + f" --training.local_batch_size {batch} --parallelism.pipeline_parallel_microbatch_size {max(1, batch // 4)}"
+            + f" --training.local_batch_size {batch} --parallelism.pipeline_parallel_microbatch_size {microbatch}"
             + f" --parallelism.pipeline_parallel_schedule {self.schedule} {self.extra}"
         )
 

@@ -13,7 +13,10 @@ import pytest
 from tests.integration.training import jobs
 
 ENDLESS = "--training.steps 100000 --checkpoint.interval 0"
-OFTEN = "--training.steps 24 --training.seq_len 32 --checkpoint.interval 1 --checkpoint.async_mode async --model.dropout 0.1"
+OFTEN = (
+    "--training.steps 24 --training.seq_len 32 --model.dropout 0.1 "
+    "--checkpoint.interval 1 --checkpoint.async_mode async"
+)
 
 
 @pytest.fixture(scope="module")
