@@ -33,8 +33,16 @@ class UnsupportedCheckpointError(StagewiseError):
     """The checkpoint may be sound, but it is too new, too large or not safe to open."""
 
 
+class LostRankError(StagewiseError):
+    """Another rank died, or did not make the same call in time."""
+
+
 class StorageError(StagewiseError):
     """The storage failed. This says nothing about the checkpoints on it."""
+
+
+class OutageError(StorageError):
+    """An object store gave no answer, so a write that was sent to it may yet take effect."""
 
 
 class FolderInUseError(StorageError):

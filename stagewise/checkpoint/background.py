@@ -27,8 +27,11 @@ class BackgroundSave:
     def wait_for_snapshot(self) -> None:
         self._copied.wait()
 
+    def finish(self) -> None:
+        """Wait for the end. Not with ``join``: once interrupted, that takes the thread for ended, and exit too."""
+        self._outcome.exception()
+
     def result(self) -> SaveReport:
-        self._thread.join()
         return self._outcome.result()
 
     def _run(self, work: Callable[[Callable[[], None]], SaveReport]) -> None:

@@ -11,7 +11,7 @@ from stagewise.checkpoint.format.contents import Contents, Entry, Role, Shape, r
 from stagewise.checkpoint.format.datafile import DataFile, data_file_name
 from stagewise.checkpoint.state import is_dense
 from stagewise.checkpoint.storage import PathLike, Store, open_store
-from stagewise.errors import KeyCollisionError
+from stagewise.errors import KeyCollisionError, StorageError
 from stagewise.pipeline.layout import Layout
 
 
@@ -68,5 +68,8 @@ def build_checkpoint(
             yield Builder(store, DataFile(name, sink), contents)
             store.attempt("write", name, open_file.close, delays=())
         commit.commit(store, contents)
-    finally:
-        commit.discard(store)
+    except BaseException as error:
+        commit.abandon(store, contents.save_id, error)
+        raise
+    with contextlib.suppress(StorageError):  # The checkpoint counts by now; the next save clears what is left.
+        commit.tidy(store)

@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 import logging
 import time
-import uuid
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any, Self
 
 from stagewise.checkpoint.background import BackgroundSave
-from stagewise.checkpoint.claim import FolderClaim, claim_folder
 from stagewise.checkpoint.folder import RunFolder
+from stagewise.checkpoint.keeper import FolderKeeper
 from stagewise.checkpoint.loading import LoadReport, load_on
 from stagewise.checkpoint.ranks import Ranks
 from stagewise.checkpoint.resume import resume_newest
@@ -19,13 +18,10 @@ from stagewise.checkpoint.saving import Saver, SaveReport, empty_contents
 from stagewise.checkpoint.snapshot import Moment, Snapshot
 from stagewise.checkpoint.state import Item, Models, Optimizers, as_optimizers, changes_only_in_step, collect, detached
 from stagewise.checkpoint.storage import PathLike, open_store
-from stagewise.checkpoint.writer import require_shared
-from stagewise.errors import ConfigError, StorageError
+from stagewise.errors import ConfigError
 from stagewise.pipeline.layout import Layout
 
 logger = logging.getLogger("stagewise")
-
-_PROBE_FILE = ".stagewise-probe"
 
 
 class Checkpointer:
@@ -38,7 +34,7 @@ class Checkpointer:
         layout: From ``plan_stages``. With it, each save is also checked against the unsplit model.
         keep: How many steps to keep; 0 keeps all.
         background: Return from ``save`` at once. Weights and moments are copied during the next forward and
-            backward, and ``optimizer.step()`` waits for that. Call ``wait_for_snapshot`` before changing them otherwise.
+            backward, and ``optimizer.step()`` waits for that. Call ``wait_for_snapshot`` before any other change.
         read_only: Only resume: claim nothing, and move or delete nothing.
         degrees: Parallel degrees to record, such as ``{"pp": 2, "tp": 4}``.
         link_frozen: Hard-link frozen weights to the previous step's file if they have not changed.
@@ -62,20 +58,21 @@ class Checkpointer:
         on_saved: Callable[[int, SaveReport], None] | None = None,
     ) -> None:
         self._model, self._optimizer, self._layout, self._degrees = model, optimizer, layout, degrees
-        self._keep, self._background, self._link_frozen, self._on_saved = keep, background, link_frozen, on_saved
+        self._background, self._link_frozen, self._on_saved = background, link_frozen, on_saved
         self._writable = not read_only
         self._pending: BackgroundSave | None = None
         self._snapshot = Snapshot()
-        self._claim: FolderClaim | None = None
         self._resources = contextlib.ExitStack()
         # Groups of its own: a background save must never interleave with training's collectives, or with ours.
         self._ranks = self._resources.enter_context(Ranks.on_new_group(timeout))
         self._saving_ranks = self._resources.enter_context(Ranks.on_new_group(timeout)) if background else self._ranks
         self._saver = Saver(self._saving_ranks)
         try:
-            self.folder = self._ranks.each(lambda: self._set_up(folder))
+            self._keeper = self._ranks.each(lambda: self._set_up(folder, keep))
+            self.folder = self._keeper.folder
             if self._writable:
-                self._claim_shared_folder()
+                self._resources.callback(self._keeper.close)
+                self._keeper.open(self._ranks)
         except BaseException:
             self._resources.close()
             raise
@@ -152,6 +149,8 @@ class Checkpointer:
 
     def wait(self) -> SaveReport | None:
         """Block until a background save is committed, and raise its error if it failed."""
+        if self._pending:
+            self._pending.finish()  # If this is interrupted, the save still runs and must not be forgotten.
         pending, self._pending = self._pending, None
         return pending.result() if pending else None
 
@@ -163,34 +162,16 @@ class Checkpointer:
     def close(self) -> None:
         """Wait for the last save and give up the folder."""
         self._writable = False
+        if self._pending:
+            self._pending.finish()
+        self._snapshot = Snapshot()
         with self._resources:
             self.wait()
-        self._snapshot = Snapshot()
 
-    def _set_up(self, folder: PathLike) -> RunFolder:
-        if not isinstance(self._keep, int) or self._keep < 0:
-            raise ConfigError(f"keep is {self._keep!r}. Give the number of steps to keep, or 0 to keep all.")
+    def _set_up(self, folder: PathLike, keep: int) -> FolderKeeper:
         for optimizer in as_optimizers(self._optimizer) if self._background else ():
             self._resources.callback(optimizer.register_step_pre_hook(lambda *_: self.wait_for_snapshot()).remove)
-        return RunFolder(open_store(folder))
-
-    def _claim_shared_folder(self) -> None:
-        store = self.folder.store
-
-        def claim() -> bytes:
-            self._claim = claim_folder(store)
-            self._resources.callback(self._claim.release)
-            self.folder.clear_leftovers()
-            token = uuid.uuid4().hex.encode()
-            store.put(_PROBE_FILE, token)
-            return token
-
-        token = self._ranks.on_first(claim)
-        try:
-            self._ranks.each(lambda: require_shared(store, _PROBE_FILE, token))
-        finally:
-            if self._claim:
-                store.delete(_PROBE_FILE)
+        return FolderKeeper(RunFolder(open_store(folder)), keep)
 
     def _collect(self, extra: Mapping[str, Any] | None, per_rank: Mapping[str, Any] | None) -> list[Item]:
         return collect(self._model, self._optimizer, extra, per_rank, self._ranks.rank)
@@ -205,7 +186,7 @@ class Checkpointer:
         copied: Callable[[], None],
     ) -> SaveReport:
         ranks = self._saving_ranks
-        ranks.agree(lambda: step, self._check_may_save)
+        ranks.agree(lambda: step, self._keeper.before_save)
         store = self.folder.step(step)
         with moment.side_stream() if moment else contextlib.nullcontext():
             pieces = self._saver.stage(store, items, self._layout)
@@ -219,20 +200,8 @@ class Checkpointer:
         logger.info("%s", report)
         if self._on_saved:
             self._on_saved(step, report)
-        ranks.on_first(lambda: self._retire(step))
+        ranks.on_first(lambda: self._keeper.after_commit(step))
         return report
-
-    def _check_may_save(self, steps: list[int]) -> None:
-        if not isinstance(steps[0], int) or steps[0] < 0 or len(set(steps)) > 1:
-            raise ConfigError(f"all ranks must save the same step, a whole number from 0 up; they gave {set(steps)}.")
-        if self._claim:
-            self._claim.confirm()
-
-    def _retire(self, step: int) -> None:
-        try:
-            self.folder.retire(self._keep, step)
-        except StorageError as error:  # The new step is safe, so this is no reason to stop training.
-            logger.warning("Old steps were not deleted: %s", error)
 
 
 def _raising(error: Exception) -> Callable[[], list[Item]]:

@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import fcntl
+import io
+import itertools
 import json
 import logging
 import os
@@ -10,6 +12,9 @@ import socket
 import threading
 import time
 import uuid
+import weakref
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
 import psutil
@@ -24,7 +29,9 @@ CLAIM_FILE = ".stagewise-claim"
 HEARTBEAT_SECONDS = 5.0
 LEASE_SECONDS = 30.0
 
+_RELEASE_SECONDS = 5.0
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class FolderClaim(Protocol):
@@ -37,41 +44,70 @@ class FolderClaim(Protocol):
 def claim_folder(store: Store) -> FolderClaim:
     """Claim the folder with a file lock or, where there are none, with a lease."""
     store.make()
-    if isinstance(store, LocalStore) and (lock := store.attempt("write", CLAIM_FILE, lambda: _FileLock.take(store))):
-        return lock
+    if isinstance(store, LocalStore):
+        with contextlib.suppress(_NoLocks):
+            return _FileLock(store)
     return _Lease(store)
+
+
+class _NoLocks(StorageError):
+    """The file system has no ``flock``."""
 
 
 class _FileLock:
     """The kernel drops it when the process ends."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._file = os.fdopen(descriptor, "r+b", buffering=0)
-        # A forked child, such as a data loader's worker, would keep the lock after this process has died.
-        os.register_at_fork(after_in_child=self._file.close)
-
-    @classmethod
-    def take(cls, store: LocalStore) -> "_FileLock | None":
-        lock = cls(os.open(store.path / CLAIM_FILE, os.O_RDWR | os.O_CREAT, 0o666))
-        try:
-            fcntl.flock(lock._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            lock.release()
-            if error.errno in _NO_LOCKS:
-                return None
-            raise (
-                _in_use(store, _parse(store.read(CLAIM_FILE))) if isinstance(error, BlockingIOError) else error
-            ) from None
-        with contextlib.suppress(OSError):  # The text only serves the message, and a full disk must not bar a resume.
-            lock._file.write(json.dumps(_this_process()).encode())
-            lock._file.truncate()
-        return lock
+    def __init__(self, store: LocalStore) -> None:
+        self._store = store
+        self._file = store.attempt("write", CLAIM_FILE, self._take)
+        _held_locks.add(self)
 
     def confirm(self) -> None:
-        """No one can take a lock that is held."""
+        """No one can take a lock that is held, but its file can be deleted."""
+        if not self._store.attempt("read", CLAIM_FILE, self._is_in_place):
+            self._store.make()
+            deleted, self._file = self._file, self._store.attempt("write", CLAIM_FILE, self._take)
+            deleted.close()
 
     def release(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def _take(self) -> io.FileIO:
+        file = io.FileIO(os.open(self._store.path / CLAIM_FILE, os.O_RDWR | os.O_CREAT, 0o666), "r+")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            file.close()
+            if isinstance(error, BlockingIOError):
+                raise _in_use(self._store, _parse(self._store.read(CLAIM_FILE))) from None
+            if error.errno in _NO_LOCKS:
+                raise _NoLocks(f"{self._store} has no file locks.") from None
+            raise
+        with contextlib.suppress(OSError):  # The text only serves the message.
+            file.write(json.dumps(_this_process()).encode())
+            file.truncate()
+        return file
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.stat(self._store.path / CLAIM_FILE), os.fstat(self._file.fileno()))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                return False
+            raise
+
+
+_held_locks: weakref.WeakSet[_FileLock] = weakref.WeakSet()
+
+
+def _release_in_child() -> None:
+    """A forked child, such as a data loader's worker, would keep the lock after its parent has died."""
+    for lock in list(_held_locks):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_release_in_child)
 
 
 class _Lease:
@@ -81,23 +117,42 @@ class _Lease:
         self._store = store
         self._holder = _this_process() | {"token": uuid.uuid4().hex}
         self._released = threading.Event()
+        self._lost_to: dict[str, Any] = {}
+        self._busy = threading.Lock()
+        self._reachable = True
         self._wait_out_other_holder()
         self._renew(0)
         self.confirm()
-        self._heartbeat = threading.Thread(target=self._beat, name="stagewise-lease", daemon=True)
-        self._heartbeat.start()
+        arguments = weakref.ref(self), self._released  # A lease that its owner has dropped must run out.
+        threading.Thread(target=_keep_alive, args=arguments, name="stagewise-lease", daemon=True).start()
 
     def confirm(self) -> None:
-        holder = _parse(self._store.read(CLAIM_FILE))
+        holder = self._lost_to or _parse(self._store.read(CLAIM_FILE))
         if holder and holder.get("token") != self._holder["token"]:
+            self._lost_to = holder  # For good: the other job has changed the folder, even if it has ended since.
             raise _in_use(self._store, holder)
 
     def release(self) -> None:
+        """A store that does not answer is not waited for: the lease runs out by itself."""
         self._released.set()
-        self._heartbeat.join()
-        with contextlib.suppress(StorageError):
-            self.confirm()
-            self._store.delete(CLAIM_FILE)
+        if self._reachable and self._busy.acquire(timeout=_RELEASE_SECONDS):
+            with contextlib.suppress(StorageError):
+                self.confirm()
+                self._store.delete(CLAIM_FILE)
+            self._busy.release()
+
+    def beat(self, number: int) -> None:
+        with self._busy:
+            try:
+                if not self._released.is_set():
+                    self.confirm()
+                    self._renew(number)
+                self._reachable = True
+            except FolderInUseError:
+                pass  # The next save raises it.
+            except StorageError as error:
+                self._reachable = False
+                logger.warning("Could not renew the claim on the checkpoint folder: %s", error)
 
     def _wait_out_other_holder(self) -> None:
         raw = self._store.read(CLAIM_FILE)
@@ -116,30 +171,29 @@ class _Lease:
             if now != raw:
                 raise _in_use(self._store, _parse(now))
 
-    def _beat(self) -> None:
-        beat = 0
-        while not self._released.wait(HEARTBEAT_SECONDS):
-            beat += 1
-            try:
-                self.confirm()
-                self._renew(beat)
-            except FolderInUseError:
-                return  # The next save raises it.
-            except StorageError as error:
-                logger.warning("Could not renew the claim on the checkpoint folder: %s", error)
-
     def _renew(self, beat: int) -> None:
         self._store.put(CLAIM_FILE, json.dumps(self._holder | {"beat": beat}).encode())
 
 
+def _keep_alive(lease: Callable[[], _Lease | None], released: threading.Event) -> None:
+    for number in itertools.count(1):
+        if released.wait(HEARTBEAT_SECONDS) or not (held := lease()):
+            return
+        held.beat(number)
+        del held
+
+
 def _this_process() -> dict[str, Any]:
-    namespace = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
-    return {"host": socket.gethostname(), "pid": os.getpid(), "pid_namespace": namespace}
+    """Host names may repeat, so ``pid_space`` says among which processes ``pid`` has its meaning."""
+    pid_space = None
+    with contextlib.suppress(OSError):
+        pid_space = f"{_BOOT_ID.read_text().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    return {"host": socket.gethostname(), "pid": os.getpid(), "pid_space": pid_space}
 
 
 def _died_on_this_host(holder: dict[str, Any]) -> bool:
     here = _this_process()
-    same_host = all(holder.get(key) == here[key] for key in ("host", "pid_namespace"))
+    same_host = all(holder.get(key) == here[key] for key in ("host", "pid_space"))
     return same_host and isinstance(holder.get("pid"), int) and not psutil.pid_exists(holder["pid"])
 
 
@@ -152,6 +206,6 @@ def _parse(raw: bytes | None) -> dict[str, Any]:
 
 def _in_use(store: Store, holder: dict[str, Any]) -> FolderInUseError:
     who = printable(f" (process {holder.get('pid')} on {holder.get('host')})") if holder else ""
-    return FolderInUseError(
-        f"another running job{who} saves to {store}. Stop it, or give this job a folder of its own."
-    )
+    own = holder.items() >= _this_process().items()
+    stop = "Close this process's earlier Checkpointer" if own else "Stop it"
+    return FolderInUseError(f"another running job{who} saves to {store}. {stop}, or give this job a folder of its own.")

@@ -1,11 +1,13 @@
 """Choosing the step to resume: the newest that verifies on every rank, and never a silent fresh start."""
 
 import logging
+import time
 from collections.abc import Callable
 
 from stagewise.checkpoint.folder import RunFolder
 from stagewise.checkpoint.loading import LoadReport
 from stagewise.checkpoint.ranks import Ranks
+from stagewise.checkpoint.storage import store
 from stagewise.errors import CheckpointNotFoundError, CorruptCheckpointError
 
 logger = logging.getLogger("stagewise")
@@ -26,7 +28,7 @@ def resume_newest(
     damaged: dict[int, CorruptCheckpointError] = {}
     for step in reversed(steps) if wanted is None else [wanted]:
         try:
-            report = load_step(step)
+            report = _load_with_second_look(load_step, step)
         except CorruptCheckpointError as error:
             if wanted is not None:
                 raise CorruptCheckpointError(
@@ -48,6 +50,16 @@ def resume_newest(
             "Nothing was changed. Restore one from a copy or, to start again from scratch, choose another folder."
         )
     return None
+
+
+def _load_with_second_look(load_step: Callable[[int], LoadReport], step: int) -> LoadReport:
+    """A network file system may once answer with a short read or a missing file. Damage shows both times."""
+    try:
+        return load_step(step)
+    except CorruptCheckpointError as error:
+        logger.warning("Reading step %d once more: %s", step, error)
+    time.sleep(store.RETRY_DELAYS[0])
+    return load_step(step)
 
 
 def _set_aside_later_steps(ranks: Ranks, folder: RunFolder, reasons: dict[int, str]) -> None:

@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import NamedTuple, Self
 
 from stagewise.checkpoint.ranks import Ranks
+from stagewise.errors import ConfigError
 
 PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -37,6 +38,10 @@ class SaveSchedule:
         stop_signals: Collection[signal.Signals] = PREEMPTION_SIGNALS,
         timeout: timedelta = timedelta(minutes=30),
     ) -> None:
+        if not isinstance(every_steps, int) or every_steps < 0:
+            raise ConfigError(f"every_steps is {every_steps!r}. Give a whole number of steps, or 0 for never.")
+        if not (isinstance(every_seconds, int | float) and every_seconds >= 0):
+            raise ConfigError(f"every_seconds is {every_seconds!r}. Give a number of seconds, or 0 for never.")
         self._every_steps = every_steps
         self._every_seconds = every_seconds
         self._last_save = time.monotonic()

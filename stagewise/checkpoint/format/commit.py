@@ -5,6 +5,7 @@ A save leaves a marker with its id, writes data files that carry that id in thei
 belongs to the unfinished save, and undo it. Each step is one atomic write of a file; no folder is renamed.
 """
 
+import contextlib
 import re
 import uuid
 
@@ -13,7 +14,14 @@ import xxhash
 from stagewise.checkpoint.format import manifest, metadata
 from stagewise.checkpoint.format.contents import Contents
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Store
-from stagewise.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedCheckpointError
+from stagewise.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    LostRankError,
+    OutageError,
+    StorageError,
+    UnsupportedCheckpointError,
+)
 from stagewise.names import format_bytes
 
 MANIFEST = "stagewise.json"
@@ -29,7 +37,11 @@ def begin(store: Store) -> str:
     store.make()
     tidy(store)
     save_id = uuid.uuid4().hex[:16]
-    store.put(MARKER, save_id.encode())
+    try:
+        store.put(MARKER, save_id.encode())
+    except StorageError as error:
+        abandon(store, save_id, error)
+        raise
     return save_id
 
 
@@ -38,6 +50,11 @@ def commit(store: Store, contents: Contents) -> None:
     raw_metadata = metadata.encode(contents)
     raw_manifest = manifest.encode(contents, raw_metadata)
     _check_size(store, MANIFEST, max(len(raw_metadata), len(raw_manifest)))
+    if store.read(MARKER) != contents.save_id.encode():
+        raise StorageError(
+            f"another process saved to {store}, or deleted it, while this save was writing. "
+            "This save was not committed. Give each job a folder of its own."
+        )
     if (old := store.read(METADATA)) is not None:
         store.put(OLD_METADATA, old)
     store.put(METADATA, raw_metadata)
@@ -48,27 +65,48 @@ def tidy(store: Store) -> None:
     """Finish what a marker stands for: drop the replaced files if its save was committed, else undo the save."""
     names = store.names()
     doomed = [name for name in names if name.startswith(TEMPORARY_PREFIX)]
-    if save_id := _marked_id(store, names):
-        data_files = [name for name in names if _DATA_FILE.fullmatch(name)]
-        if save_id.encode() in (store.read(MANIFEST) or b""):
-            doomed += [name for name in data_files if save_id not in name]
-        else:
-            _restore_metadata(store, save_id)
-            doomed += [name for name in data_files if save_id in name]
-    for name in doomed + [name for name in (OLD_METADATA, MARKER) if name in names]:
+    save_id = _marked_id(store, names)
+    undo = save_id and save_id.encode() not in (_read_index(store, MANIFEST) or b"")
+    if save_id:
+        if undo and save_id.encode() in (_read_index(store, METADATA) or b""):
+            doomed.append(METADATA)
+        doomed += [name for name in names if _DATA_FILE.fullmatch(name) and (save_id in name) == bool(undo)]
+    for name in doomed:
         store.delete(name)
+    # Only now: on a full disk, it takes the space that the deletions have freed.
+    if undo and store.size(METADATA) is None and (old := _read_index(store, OLD_METADATA)) is not None:
+        store.put(METADATA, old)
+    if OLD_METADATA in names:
+        store.delete(OLD_METADATA)
+    if MARKER in names:
+        if doomed:
+            store.sync()  # After a power cut, no file may outlast the marker that explains it.
+        store.delete(MARKER)
 
 
 def discard(store: Store) -> None:
     """Clear away an unfinished save, and its folder if nothing else is in it."""
-    if any(name == MARKER or name.startswith(TEMPORARY_PREFIX) for name in store.names()):
+    names = store.names()
+    if not names or any(name == MARKER or name.startswith(TEMPORARY_PREFIX) for name in names):
         tidy(store)
         store.remove_if_empty()
 
 
+def abandon(store: Store, save_id: str, error: BaseException) -> None:
+    """Undo a save that failed with ``error``, if that can be done now. Else its marker stays for the next launch."""
+    if isinstance(error, LostRankError | OutageError):
+        return  # A write may still be under way, and a file that came after the undoing would pass for damage.
+    with contextlib.suppress(StorageError):
+        if store.read(MARKER) in (None, save_id.encode()):
+            discard(store)
+
+
 def own_save_id(store: Store) -> str | None:
     """The id of the folder's checkpoint, if Stagewise committed it and its manifest is intact."""
-    return manifest.save_id_of(_read_index(store, MANIFEST) or b"")
+    try:
+        return manifest.save_id_of(_read_index(store, MANIFEST) or b"")
+    except UnsupportedCheckpointError:
+        return None
 
 
 def retire(store: Store, save_id: str) -> None:
@@ -76,6 +114,8 @@ def retire(store: Store, save_id: str) -> None:
     tidy(store)
     store.put(MARKER, save_id.encode())
     store.delete(MANIFEST)
+    store.sync()
+    store.delete(METADATA)
     discard(store)
 
 
@@ -118,15 +158,8 @@ def _read_foreign(store: Store) -> Contents:
 
 
 def _marked_id(store: Store, names: list[str]) -> str | None:
-    raw = store.read(MARKER) if MARKER in names else None
+    raw = _read_index(store, MARKER) if MARKER in names else None
     return raw.decode() if raw and re.fullmatch(rb"[0-9a-f]{16}", raw) else None
-
-
-def _restore_metadata(store: Store, save_id: str) -> None:
-    if (old := store.read(OLD_METADATA)) is not None:
-        store.put(METADATA, old)
-    elif save_id.encode() in (store.read(METADATA) or b""):
-        store.delete(METADATA)
 
 
 def _read_index(store: Store, name: str) -> bytes | None:

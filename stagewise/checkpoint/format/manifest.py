@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 MAX_BYTES = 1 << 30
 
 _HEAD = re.compile(rb'\{"format_version":(\d{1,9}),"checksum":"([0-9a-f]{16})",')
-_SAVE_ID = re.compile(rb'"save_id":"([0-9a-f]+)"')
+_SAVE_ID = re.compile(rb'"save_id":"([0-9a-f]{16})"')
 _ANY_VERSION = re.compile(rb'"format_version"\s*:\s*(\d{1,9})')
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -70,7 +70,7 @@ def decode(raw: bytes, where: str) -> tuple[Contents, str]:
         if absent := [name for name in body["model_keys"] if name not in contents.entries]:
             raise KeyError(absent[0])
         return contents, body["metadata_checksum"]
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CorruptCheckpointError(f"{where} is not a valid manifest ({type(error).__name__}: {error}).") from None
 
 
@@ -85,7 +85,7 @@ def _refusal(raw: bytes, intact_version: int | None, where: str) -> Exception:
     version = int(stated[1]) if stated else 0
     # Later versions hash their own number too. One whose checksum holds without it is a version 1
     # manifest with a changed digit, and where a single bit explains the change, that is damage.
-    flipped = intact_version is not None and (version ^ FORMAT_VERSION).bit_count() == 1
+    flipped = intact_version is not None and version < 10 and (version ^ FORMAT_VERSION).bit_count() == 1
     if version > FORMAT_VERSION and not flipped:
         return UnsupportedCheckpointError(
             f"{where} has format version {version}, and this Stagewise reads up to version {FORMAT_VERSION}. "
@@ -125,4 +125,10 @@ def _entry_from_json(found: dict[str, Any]) -> Entry:
         for c in found["chunks"]
     ]
     dtype = DTYPES[found["dtype"]] if "dtype" in found else None
-    return Entry(Role(found["role"]), dtype, tuple(found.get("shape", ())), tuple(chunks), tuple(found.get("path", ())))
+    shape = tuple(found.get("shape", ()))
+    if dtype is None and len(chunks) != 1:
+        raise ValueError("a value must have one chunk")
+    for numbers in (shape, *((*c.offsets, *c.sizes, c.offset, c.length, c.payload or 0) for c in chunks)):
+        if type(sum(numbers)) is not int or (numbers and min(numbers) < 0):
+            raise ValueError("a size or an offset is not a whole number from 0 up")
+    return Entry(Role(found["role"]), dtype, shape, tuple(chunks), tuple(found.get("path", ())))

@@ -4,7 +4,7 @@ import io
 import json
 import pickle
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
@@ -97,7 +97,13 @@ class _Record:
         self.state = state
 
 
-class _RecordUnpickler(pickle.Unpickler):
+class _RecordUnpickler(pickle._Unpickler):
+    """Pickle's Python reader: the C one fills as much memory as a single index in the file asks for."""
+
+    dispatch: ClassVar[dict[int, Any]] = {
+        code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
+    }
+
     def __init__(self, raw: bytes, where: str) -> None:
         super().__init__(io.BytesIO(raw))
         self._where = where

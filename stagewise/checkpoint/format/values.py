@@ -4,26 +4,19 @@ import io
 import pickle
 import re
 import threading
+from collections.abc import Callable
 from functools import lru_cache
 from typing import IO, Any
 
-import numpy as np
 import torch
 
-from stagewise.errors import ConfigError, CorruptCheckpointError, UnsupportedCheckpointError
+from stagewise.checkpoint.format import arrays
+from stagewise.errors import ConfigError, CorruptCheckpointError, StagewiseError, UnsupportedCheckpointError
 from stagewise.names import printable
 
 _SCALARS = (bool, int, float, str, type(None))
-_ALSO_SAFE: list[Any] = [
-    bytes,
-    frozenset,
-    io.BytesIO,
-    np.ndarray,
-    np.dtype,
-    np.zeros(1).__reduce__()[0],
-    np.float32().__reduce__()[0],
-    *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"},
-]
+_ALSO_SAFE: list[Any] = [bytes, frozenset, io.BytesIO]
+_MAX_CACHED_CHARS = 256
 _SAFE_GLOBALS_LOCK = threading.Lock()
 
 
@@ -34,9 +27,9 @@ def is_simple(value: object) -> bool:
 
 def encode(name: str, value: Any) -> bytes:
     """Serialize a value, having made sure that ``decode`` will accept it."""
-    if is_simple(value):
-        return _encode_simple(repr(value), value)
     try:
+        if is_simple(value) and len(spelling := repr(value)) <= _MAX_CACHED_CHARS:
+            return _encode_simple(spelling, value)
         raw = _archive(value)
         decode(io.BytesIO(raw), name)
     except Exception as error:
@@ -50,19 +43,56 @@ def encode(name: str, value: Any) -> bytes:
 
 def decode(stream: IO[bytes], where: str, device: str = "cpu") -> Any:
     """Read a ``torch.save`` archive with torch's restricted reader. On "meta", no tensor is read."""
+    watched = _WatchedStream(stream)
     try:
-        with _SAFE_GLOBALS_LOCK:
-            # The context forgets its classes on exit, so leave out those that the user has allowed.
-            allowed = torch.serialization.get_safe_globals()
-            with torch.serialization.safe_globals([found for found in _ALSO_SAFE if found not in allowed]):
-                return torch.load(stream, map_location=device, weights_only=True)
-    except pickle.UnpicklingError as error:
+        try:
+            return _load(watched, [])
+        except pickle.UnpicklingError as error:
+            if "numpy" not in str(error):
+                raise
+        _load(watched, arrays.STAND_INS)
+        return _load(watched, arrays.GLOBALS)
+    except MemoryError:
+        raise
+    except Exception as error:  # A damaged archive can fail in any way.
+        if watched.failure:
+            raise watched.failure from watched.failure.__cause__
+        if not isinstance(error, pickle.UnpicklingError | arrays.UnsafeArray):
+            raise CorruptCheckpointError(f"{where} is not a readable torch.save archive.") from error
         raise UnsupportedCheckpointError(
             f"{where} holds {_culprit(error) or 'an object'}, and loading that could run code. It was not loaded. "
             "If you trust it, allow the class with torch.serialization.add_safe_globals()."
         ) from None
-    except (RuntimeError, EOFError, ValueError, KeyError, IndexError) as error:
-        raise CorruptCheckpointError(f"{where} is not a readable torch.save archive.") from error
+
+
+def _load(stream: Any, more: list[Any]) -> Any:
+    stream.seek(0)
+    with _SAFE_GLOBALS_LOCK:
+        allowed = torch.serialization.get_safe_globals()
+        if more is arrays.STAND_INS and arrays.are_allowed(allowed):
+            return None
+        # The context forgets its classes on exit, so leave out those that the user has allowed.
+        with torch.serialization.safe_globals([found for found in (*_ALSO_SAFE, *more) if found not in allowed]):
+            return torch.load(stream, map_location="cpu", weights_only=True)
+
+
+class _WatchedStream:
+    """Remembers a failure of the storage, which torch's zip reader would report as a damaged archive."""
+
+    def __init__(self, stream: Any) -> None:
+        self.seek, self.tell = stream.seek, stream.tell
+        self.read, self.readinto, self.readline = map(self._watch, (stream.read, stream.readinto, stream.readline))
+        self.failure: StagewiseError | None = None
+
+    def _watch(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*arguments: Any) -> Any:
+            try:
+                return read(*arguments)
+            except StagewiseError as error:
+                self.failure = error
+                raise
+
+        return watched
 
 
 @lru_cache(maxsize=256)
@@ -78,5 +108,7 @@ def _archive(value: Any) -> bytes:
 
 
 def _culprit(error: Exception) -> str | None:
-    found = re.search(r"GLOBAL (\S+)|holds (an object of \S+),", str(error))
+    if isinstance(error, arrays.UnsafeArray):
+        return "a NumPy object that is no plain array"
+    found = re.search(r"GLOBAL (\S+)|holds (an object of \S+|a NumPy [^,]+),", str(error))
     return found and (found[2] or f"an object of {printable(found[1])}")

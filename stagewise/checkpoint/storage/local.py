@@ -5,11 +5,13 @@ import ctypes
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Sink, Source, Store
+
+T = TypeVar("T")
 
 _WRITEBACK_BYTES = 16 << 20
 _SYNC_FILE_RANGE_WRITE = 2
@@ -25,6 +27,10 @@ class LocalStore(Store):
     def name(self) -> str:
         return self.path.resolve().name if self.path.name in ("", "..") else self.path.name
 
+    @property
+    def is_link(self) -> bool:
+        return self.attempt("read", "", self.path.is_symlink)
+
     def child(self, name: str) -> Self:
         child = type(self)(os.path.join(self.location, name))
         child.path = self.path / name  # The working directory may have changed since.
@@ -34,26 +40,27 @@ class LocalStore(Store):
         return type(self)(os.path.normpath(self.path / ".." / name))
 
     def names(self) -> list[str]:
-        return self.attempt("list", "", lambda: os.listdir(self.path) if self.path.is_dir() else [])
+        return self._if_present("list", "", lambda: os.listdir(self.path)) or []
 
     def size(self, name: str) -> int | None:
-        def measure() -> int | None:
-            try:
-                status = os.stat(self.path / name)
-            except (FileNotFoundError, NotADirectoryError):
-                return None
-            return status.st_size if stat.S_ISREG(status.st_mode) else None
-
-        return self.attempt("read", name, measure)
+        status = self._if_present("read", name, lambda: os.stat(self.path / name))
+        return status.st_size if status and stat.S_ISREG(status.st_mode) else None
 
     def read(self, name: str) -> bytes | None:
-        return None if self.size(name) is None else self.attempt("read", name, (self.path / name).read_bytes)
+        return None if self.size(name) is None else self._if_present("read", name, (self.path / name).read_bytes)
 
     def put(self, name: str, data: bytes) -> None:
+        temporary = self.path / (TEMPORARY_PREFIX + name)
+
         def replace() -> None:
-            with self.create(TEMPORARY_PREFIX + name) as sink:
-                sink.write(data)
-            os.replace(self.path / (TEMPORARY_PREFIX + name), self.path / name)
+            try:
+                with self.create(temporary.name) as sink:
+                    sink.write(data)
+                os.replace(temporary, self.path / name)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    temporary.unlink()
+                raise
             _sync_folder(self.path)
 
         self.attempt("write", name, replace)
@@ -73,9 +80,13 @@ class LocalStore(Store):
     def delete(self, name: str) -> None:
         self.attempt("delete", name, lambda: (self.path / name).unlink(missing_ok=True))
 
+    def sync(self) -> None:
+        self.attempt("write", "", lambda: _sync_folder(self.path))
+
     def make(self) -> None:
+        missing = self.attempt("create", "", lambda: [p for p in (self.path, *self.path.parents) if not p.is_dir()])
+
         def make_all() -> None:
-            missing = [folder for folder in (self.path, *self.path.parents) if not folder.is_dir()]
             self.path.mkdir(parents=True, exist_ok=True)
             for folder in missing:
                 _sync_folder(folder.parent)
@@ -89,6 +100,17 @@ class LocalStore(Store):
     def rename(self, name: str) -> None:
         self.attempt("rename", "", lambda: self.path.rename(self.path.with_name(name)))
         self.attempt("rename", "", lambda: _sync_folder(self.path.parent))
+
+    def _if_present(self, verb: str, name: str, action: Callable[[], T]) -> T | None:
+        """Only these two errors mean that nothing is there. Any other must not pass for an empty folder."""
+
+        def look() -> T | None:
+            try:
+                return action()
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+
+        return self.attempt(verb, name, look)
 
 
 class _LocalSink:

@@ -2,29 +2,43 @@
 
 import contextlib
 import copy
+import os
 import posixpath
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self, TypeVar
+from urllib.parse import unquote
 
 import fsspec
 
 from stagewise.checkpoint.storage.store import Sink, Source, Store, without_secrets
-from stagewise.errors import ConfigError
+from stagewise.errors import ConfigError, OutageError
 
 T = TypeVar("T")
 
-_READ_AHEAD_BYTES = 4 << 20
+_BLOCK_BYTES = 4 << 20
+_CACHED_BLOCKS = 4
+_S3_CREDENTIALS = "Give credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in an AWS profile."
 
 
 class RemoteStore(Store):
+    _patience = 4
+    _gave_up = OutageError
+
     def __init__(self, location: str) -> None:
         super().__init__(without_secrets(location).rstrip("/"))
+        self._secrets = _secrets_in(location)
+        self._is_s3 = location.startswith(("s3://", "s3a://"))
+        if self._is_s3 and re.search(r"\?|^s3a?://[^/]*@|^s3a?://(?!arn:)[^/]*:", location):
+            raise ConfigError(f"an S3 URL is s3://bucket/prefix, with no user, port or query. {_S3_CREDENTIALS}")
         try:
-            self._fs, root = fsspec.core.url_to_fs(location)
-        except (ImportError, ValueError) as error:
-            remedy = "Install s3fs." if location.startswith("s3") else "Check the URL, and install its fsspec driver."
-            raise ConfigError(f"cannot open {self}: {without_secrets(str(error))}. {remedy}") from None
+            self._fs, root = fsspec.core.url_to_fs(location, **(_s3_options() if self._is_s3 else {}))
+        except Exception as error:  # Some drivers connect here.
+            remedy = "Install s3fs." if self._is_s3 else "Check the URL, and install its fsspec driver."
+            raise ConfigError(f"cannot open {self}: {self._describe(error)}. {remedy}") from None
+        if self._is_s3:
+            self._fs.retries = 1
         self._root = root.rstrip("/")
 
     @property
@@ -68,10 +82,15 @@ class RemoteStore(Store):
 
     def open(self, name: str) -> Source:
         self._fs.invalidate_cache()
-        return _RemoteSource(self._fs.open(self._path(name), "rb", block_size=_READ_AHEAD_BYTES))
+        # A reader goes to a chunk's end and back, so it needs more than the usual single block of read-ahead.
+        cache = {"cache_type": "blockcache", "cache_options": {"maxblocks": _CACHED_BLOCKS}} if self._is_s3 else {}
+        return _RemoteSource(self._fs.open(self._path(name), "rb", block_size=_BLOCK_BYTES, **cache))
 
     def delete(self, name: str) -> None:
         self._if_present("delete", name, lambda: self._fs.rm_file(self._path(name)))
+
+    def sync(self) -> None:
+        """A deletion is durable once it is answered."""
 
     def make(self) -> None:
         # On S3, makedirs would create a misspelt bucket, and folders need no making.
@@ -88,6 +107,7 @@ class RemoteStore(Store):
         target.make()
         self._fs.invalidate_cache()
         files = [path[len(self._root) + 1 :] for path in self.attempt("list", "", lambda: self._fs.find(self._root))]
+        files = [file for file in files if file and not file.endswith("/")]  # Some tools mark folders with objects.
         for file in files:
             self.attempt("copy", file, partial(self._fs.cp_file, self._path(file), target._path(file)))
         for file in files:
@@ -97,6 +117,13 @@ class RemoteStore(Store):
     def _is_io_error(self, error: Exception) -> bool:
         """Each driver has its own errors for a lost connection, and few of them are ``OSError``."""
         return isinstance(error, OSError) or type(error).__module__ != "builtins"
+
+    def _remedy(self, error: Exception) -> str | None:
+        if type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError"):
+            return _S3_CREDENTIALS
+        if type(error).__name__ == "ParamValidationError":
+            return "Check the bucket's name."
+        return super()._remedy(error)
 
     def _if_present(self, verb: str, name: str, action: Callable[[], T]) -> T | None:
         def fresh() -> T | None:
@@ -115,6 +142,21 @@ class RemoteStore(Store):
         other = copy.copy(self)
         other.location, other._root = location, root
         return other
+
+
+def _s3_options() -> dict[str, Any]:
+    """botocore, s3fs and ``attempt`` each retry, and their product would hide an outage for half an hour."""
+    config = dict(fsspec.config.conf.get("s3", {}).get("config_kwargs", {}))
+    if "AWS_MAX_ATTEMPTS" not in os.environ:
+        config.setdefault("retries", {"mode": "standard", "total_max_attempts": 3})
+    return {"config_kwargs": config, "use_listings_cache": False}
+
+
+def _secrets_in(url: str) -> tuple[str, ...]:
+    """The password and the query's values, longest first. Very short ones would only garble messages."""
+    found = re.findall(r"://[^\s/:@]*:(\S*)@", url) + re.findall(r"=([^&]+)", url.partition("?")[2])
+    spellings = {spelling for secret in found for spelling in (secret, unquote(secret)) if len(spelling) > 3}
+    return tuple(sorted(spellings, key=len, reverse=True))
 
 
 class _RemoteSource:

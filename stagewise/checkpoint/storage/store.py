@@ -18,6 +18,9 @@ PathLike = str | os.PathLike[str]
 logger = logging.getLogger("stagewise")
 
 RETRY_DELAYS = (0.2, 1.0, 3.0)
+RETRY_SECONDS = 30.0
+"""No new attempt begins later than this after the first has failed."""
+
 TEMPORARY_PREFIX = ".stagewise-tmp-"
 
 _NO_SPACE = "Free some space, or keep fewer steps."
@@ -35,7 +38,7 @@ _LASTING_ERRORS = {
     errno.ENAMETOOLONG: "Choose a shorter path.",
     errno.ENOENT: "Check that the folder or bucket exists and that nothing else removes it.",
 }
-_ERRNO_OF_CLASS = {PermissionError: errno.EACCES, FileNotFoundError: errno.ENOENT}
+_ERRNO_OF_CLASS: dict[type, int] = {PermissionError: errno.EACCES, FileNotFoundError: errno.ENOENT}
 
 
 class Sink(Protocol):
@@ -56,6 +59,11 @@ class Source(Protocol):
 class Store(ABC):
     """One folder. Passing failures are retried; the rest become a ``StorageError`` that names the file."""
 
+    _patience = 1
+    """Multiplies the pauses between attempts."""
+    _gave_up = StorageError
+    _secrets: tuple[str, ...] = ()
+
     def __init__(self, location: str) -> None:
         self.location = location
 
@@ -67,6 +75,11 @@ class Store(ABC):
     @abstractmethod
     def name(self) -> str:
         """The last part of the folder's path."""
+
+    @property
+    def is_link(self) -> bool:
+        """Whether the folder is a symbolic link, and so its files are those of another place."""
+        return False
 
     @abstractmethod
     def child(self, name: str) -> Self: ...
@@ -103,6 +116,10 @@ class Store(ABC):
         """Delete a file, if it is there."""
 
     @abstractmethod
+    def sync(self) -> None:
+        """Make the deletions so far durable."""
+
+    @abstractmethod
     def make(self) -> None:
         """Create the folder durably, with its parents."""
 
@@ -115,7 +132,8 @@ class Store(ABC):
 
     def attempt(self, verb: str, name: str, action: Callable[[], T], delays: tuple[float, ...] | None = None) -> T:
         """Run ``action``, again after a pause if it fails in a way that may pass."""
-        pauses = list(RETRY_DELAYS if delays is None else delays)
+        pauses = [pause * self._patience for pause in RETRY_DELAYS] if delays is None else list(delays)
+        deadline = None
         while True:
             try:
                 return action()
@@ -124,15 +142,28 @@ class Store(ABC):
             except Exception as error:
                 if not self._is_io_error(error):
                     raise
-                what = f"cannot {verb} {self}{'/' if name else ''}{name}: {_describe(error)}."
-                remedy = _LASTING_ERRORS.get(getattr(error, "errno", None) or _ERRNO_OF_CLASS.get(type(error), 0))
-                if remedy or not pauses:
-                    raise StorageError(f"{what} {remedy or 'Check the storage and launch again.'}") from error
+                what = f"cannot {verb} {self}{'/' if name else ''}{name}: {self._describe(error)}."
+                cause = None if self._secrets else error  # A traceback would print the driver's own words.
+                if remedy := self._remedy(error):
+                    raise StorageError(f"{what} {remedy}") from cause
+                deadline = deadline or time.monotonic() + RETRY_SECONDS
+                if not pauses or time.monotonic() + pauses[0] > deadline:
+                    raise self._gave_up(f"{what} Check the storage and launch again.") from cause
                 logger.warning("%s Trying again in %.1f s.", what, pauses[0])
                 time.sleep(pauses.pop(0))
 
     def _is_io_error(self, error: Exception) -> bool:
         return isinstance(error, OSError)
+
+    def _remedy(self, error: Exception) -> str | None:
+        """What to do about an error that will not pass by itself."""
+        return _LASTING_ERRORS.get(getattr(error, "errno", None) or _ERRNO_OF_CLASS.get(type(error), 0))
+
+    def _describe(self, error: Exception) -> str:
+        text = without_secrets(str(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"))
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text.rstrip(".")
 
 
 def without_secrets(text: str) -> str:
@@ -144,8 +175,7 @@ def location_of(path: PathLike) -> str:
     """The text of a path or URL that a user gave."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ConfigError(f"{path!r} is not a checkpoint path. Give a folder or a URL such as s3://bucket/run.")
-    return os.fspath(path)
-
-
-def _describe(error: Exception) -> str:
-    return without_secrets(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}").rstrip(".")
+    location = os.fspath(path)
+    if found := re.match(r"(s3a?|gc?s|az|abfss?|hdfs|sftp|https?):/(?!/)", location):
+        raise ConfigError(f"the path begins with {found[0]}, as pathlib spells {found[0]}/. Give a URL as a string.")
+    return location

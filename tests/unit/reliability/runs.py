@@ -1,0 +1,98 @@
+"""A small run whose whole state follows from its step, so that any load can be compared bit for bit."""
+
+import os
+import zlib
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from stagewise import Checkpointer
+
+DAMAGES = [(file, harm) for file in ("data", ".metadata", "stagewise.json") for harm in ("flip", "cut", "delete")]
+
+
+class Run:
+    """The layers numbered ``layers`` of a model, with their Adam state."""
+
+    def __init__(self, layers=(0, 1), width=8):
+        self.model = nn.ModuleDict({str(layer): nn.Linear(width, width, bias=False) for layer in layers})
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+
+    def checkpointer(self, folder, **options):
+        return Checkpointer(folder, model=self.model, optimizer=self.optimizer, **options)
+
+    @torch.no_grad()
+    def go_to(self, step):
+        for name, weight in self.model.named_parameters():
+            value, state = _state_at(name, weight.shape, step)
+            weight.copy_(value)
+            self.optimizer.state[weight] = state
+        return self
+
+    def assert_at(self, step):
+        for name, weight in self.model.named_parameters():
+            found = weight.detach(), self.optimizer.state[weight]
+            torch.testing.assert_close(found, _state_at(name, weight.shape, step), rtol=0, atol=0)
+
+    def save(self, checkpointer, step, state=None):
+        """Save under ``step`` the state of step ``state``, by default the same."""
+        state = step if state is None else state
+        checkpointer.wait_for_snapshot()
+        self.go_to(state)
+        return checkpointer.save(step, extra={"state": state})
+
+    def save_steps(self, folder, *steps, **options):
+        with self.checkpointer(folder, **options) as checkpointer:
+            for step in steps:
+                self.save(checkpointer, step)
+
+    def resume(self, folder, step=None, **options):
+        """Launch again. Returns the step and the state that were resumed, having compared every tensor."""
+        with self.checkpointer(folder, **options) as checkpointer:
+            report = checkpointer.resume(step)
+        if report is None:
+            return None
+        self.assert_at(report.extra["state"])
+        return report.step, report.extra["state"]
+
+
+def _state_at(name, shape, step):
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {step}".encode()))
+    weight, first, second = (torch.rand(shape, generator=generator) for _ in range(3))
+    return weight, {"step": torch.tensor(float(step)), "exp_avg": first, "exp_avg_sq": second}
+
+
+def damage(step_folder, file, harm):
+    """Harm one file of a step, and return its path. ``data`` stands for the last rank's data file."""
+    path = max(step_folder.glob("*.distcp")) if file == "data" else step_folder / file
+    raw = path.read_bytes()
+    if harm == "delete":
+        path.unlink()
+    else:
+        path.write_bytes(raw[: len(raw) // 2] if harm == "cut" else flipped(raw, 8 * (len(raw) // 8)))
+    return path
+
+
+def flipped(raw, bit):
+    changed = bytearray(raw)
+    changed[bit // 8] ^= 1 << bit % 8
+    return bytes(changed)
+
+
+def tree(folder):
+    """Every file below ``folder`` with its bytes, and every folder with ``None``. The job's claim is left out."""
+    paths = (path for path in sorted(Path(folder).rglob("*")) if path.name != ".stagewise-claim")
+    return {str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None for path in paths}
+
+
+def visible(folder):
+    return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+
+
+def assert_tidy(step_folder):
+    """The folder has one save's files and nothing else."""
+    names = set(os.listdir(step_folder))
+    data = {name for name in names if name.endswith(".distcp")}
+    assert names - data == {".metadata", "stagewise.json"}
+    assert len({name.split(".")[1] for name in data}) == 1
