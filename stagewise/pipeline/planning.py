@@ -10,8 +10,9 @@ from torch import nn
 from stagewise.errors import LayoutError
 from stagewise.pipeline.balance import balance
 from stagewise.pipeline.layout import Layout, Stage
+from stagewise.pipeline.ordering import ForwardOrder
 from stagewise.pipeline.ownership import describe, named_state
-from stagewise.pipeline.units import Unit, find_units, is_norm
+from stagewise.pipeline.units import Unit, is_norm
 
 Placement = Literal["loop", "v"]
 
@@ -50,7 +51,7 @@ def plan_stages(
 
 def stage_units(model: nn.Module) -> list[str]:
     """The names that ``plan_stages`` deals out to stages, in forward order."""
-    return [unit.name for unit in _ordered_units(model)]
+    return [unit.name for unit in ForwardOrder(model).units]
 
 
 def stage_sizes(model: nn.Module, layout: Layout) -> list[StageSize]:
@@ -99,7 +100,8 @@ def _place(pp_degree: int, num_stages: int | None, placement: Placement) -> list
 
 
 def _balanced(model: nn.Module, num_stages: int) -> list[list[str]]:
-    groups = _around_layers(model, _ordered_units(model))
+    order = ForwardOrder(model)
+    groups = _around_layers(model, order.units)
     if not groups:
         raise LayoutError(f"{type(model).__name__} has no parameters or buffers, so there is nothing to split.")
     if num_stages > len(groups):
@@ -108,12 +110,10 @@ def _balanced(model: nn.Module, num_stages: int) -> list[list[str]]:
             f"{type(model).__name__}. Use at most {len(groups)}, or name each stage's modules yourself with "
             "modules=[[...], ...], where a stage may hold only the embedding or only the head."
         )
+    if len(inseparable := order.merge_uncuttable(groups)) >= num_stages:
+        groups = inseparable
     runs = balance([_count_parameters(model, group) for group in groups], num_stages)
     return [[name for position in run for name in groups[position]] for run in runs]
-
-
-def _ordered_units(model: nn.Module) -> list[Unit]:
-    return find_units(model)
 
 
 def _around_layers(model: nn.Module, units: Sequence[Unit]) -> list[list[str]]:

@@ -1,8 +1,9 @@
 """The split: one module per stage, around the model's own tensors and under the model's own names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Literal
+from operator import attrgetter
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import nn
@@ -11,8 +12,12 @@ from stagewise.errors import LayoutError
 from stagewise.names import summarize_names
 from stagewise.pipeline.layout import Layout, Stage
 from stagewise.pipeline.ownership import describe
+from stagewise.pipeline.replay.ghost import Ghost
+from stagewise.pipeline.replay.probing import Example, NoForward
+from stagewise.pipeline.replay.script import Script, write_script
+from stagewise.pipeline.replay.staging import StageForward
 from stagewise.pipeline.structure import Copier, keep_modules, like
-from stagewise.pipeline.units import parents_of
+from stagewise.pipeline.units import children, has_forward, has_state, parents_of
 
 __all__ = ["keep_modules", "split_model"]
 
@@ -23,25 +28,86 @@ def split_model(
     pp_rank: int,
     *,
     forward: Callable[..., Any] | Literal["own"] | None = None,
+    example: Example | None = None,
 ) -> list[nn.Module]:
-    """Return one part for each stage of ``pp_rank``."""
+    """Return one part for each stage of ``pp_rank``, and leave ``model`` as it is.
+
+    A part is an instance of the model's class, around the model's own tensors. The children of other stages are
+    ``None``, or gone from their ``ModuleDict`` or ``Sequential``, so its ``state_dict()`` has the unsplit names.
+
+    Args:
+        forward: What a part does when it is called. By default, its stage's share of the model's forward; a forward
+            that cannot be shared out is a ``LayoutError``. ``"own"`` leaves the forward alone, unchecked, for models
+            that skip absent children themselves. A function is called as ``forward(part, stage, *inputs, **keywords)``.
+        example: An input tensor, or a dict of the forward's arguments, if the default cannot guess one.
+    """
+    if not (forward is None or forward == "own" or callable(forward)):
+        raise LayoutError(f"forward is {forward!r}. Leave it out, or pass 'own' or a callable(part, stage, *inputs).")
     _check_fit(model, layout, pp_rank)
-    names = {name for stage in layout.stages for name in stage.modules}
+    stage_of = _stage_of_unit(model, layout)
+    if forward is None:
+        stage_of = _without_helpers(model, stage_of)
+        script = _script(model, stage_of, len(layout.stages), example)
     parts: list[nn.Module] = []
     for stage in layout.stages_on(pp_rank):
-        part = _part(model, stage, names, taken={p for earlier in parts for p in earlier.parameters()})
+        part = _part(model, stage, stage_of, taken={p for earlier in parts for p in earlier.parameters()})
         if callable(forward):
             part.forward = partial(forward, part, stage)
+        elif forward is None:
+            part.forward = StageForward(part, stage.index, script, Ghost(model, stage_of)) if script else _no_forward
         parts.append(part)
     return parts
 
 
-def _part(model: nn.Module, stage: Stage, units: set[str], taken: set[nn.Parameter]) -> nn.Module:
+def _part(model: nn.Module, stage: Stage, stage_of: Mapping[str, int], taken: set[nn.Parameter]) -> nn.Module:
     def share(tensor: torch.Tensor) -> torch.Tensor:
         # Schedules scale, and FSDP shards, each stage's parameters in turn: one in two stages would get it twice.
         return like(tensor, tensor.detach().clone()) if tensor in taken else tensor
 
-    return Copier(share).pruned(model, set(stage.modules), parents_of(units), elsewhere=units)
+    kept = {name for name, index in stage_of.items() if index == stage.index}
+    return Copier(share).pruned(model, kept, parents_of(stage_of), elsewhere=stage_of)
+
+
+def _stage_of_unit(model: nn.Module, layout: Layout) -> dict[str, int]:
+    """The layout's names. A ``Sequential`` runs all it holds, so an entry left out goes with the unit before it."""
+    stage_of = {name: stage.index for stage in layout.stages for name in stage.modules}
+    parents = parents_of(stage_of)
+    for path in sorted(parents):
+        if isinstance(parent := model.get_submodule(path), nn.Sequential):
+            prefix = f"{path}." if path else ""
+            stage = min(index for unit, index in stage_of.items() if unit.startswith(prefix))
+            for name in (prefix + entry for entry in children(parent)):
+                if name in parents:
+                    stage = max(index for unit, index in stage_of.items() if unit.startswith(f"{name}."))
+                else:
+                    stage = stage_of.setdefault(name, stage)
+    return stage_of
+
+
+def _without_helpers(model: nn.Module, stage_of: Mapping[str, int]) -> dict[str, int]:
+    """A module with no state, such as a rotary embedding, stays on every stage even if the layout names it."""
+
+    def is_helper(name: str) -> bool:
+        unit, parent = attrgetter(name)(model), model.get_submodule(name.rpartition(".")[0])
+        return isinstance(unit, nn.Module) and not has_state(unit) and not isinstance(parent, nn.Sequential)
+
+    units = {name: index for name, index in stage_of.items() if not is_helper(name)}
+    busy = set(units.values())
+    return {name: index for name, index in stage_of.items() if name in units or index not in busy}
+
+
+def _script(model: nn.Module, stage_of: Mapping[str, int], count: int, example: Example | None) -> Script | None:
+    try:
+        return write_script(model, stage_of, count, example) if has_forward(model) else None
+    except NoForward:
+        return None
+
+
+def _no_forward(*args: Any, **kwargs: Any) -> NoReturn:
+    raise LayoutError(
+        "The model has no forward, so its parts can be saved and loaded but not run. "
+        "Pass forward=callable(part, stage, *inputs) to split_model."
+    )
 
 
 def _check_fit(model: nn.Module, layout: Layout, pp_rank: int) -> None:

@@ -1,0 +1,97 @@
+"""Proxies that stand in the units' places while a forward runs, so that every use of a unit is seen."""
+
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any, Protocol
+
+from torch import nn
+
+_TABLES = ("_modules", "_parameters", "_buffers")
+
+
+class Keeper(Protocol):
+    """Decides what happens at the gates. Names are those of the unsplit model."""
+
+    def call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Answer a call of a unit, or of a module inside one."""
+
+    def attribute(self, name: str, value: Any) -> Any:
+        """Answer a look at a parameter, or at another attribute of a unit."""
+
+
+class Gate:
+    """Passes for its module, ``isinstance`` included. It lies outside the module's hooks and wrappers."""
+
+    __slots__ = ("_keeper", "_name", "_target")
+    _keeper: Keeper
+    _name: str
+    _target: Any
+
+    def __init__(self, keeper: Keeper, name: str, target: nn.Module) -> None:
+        for slot, value in zip(self.__slots__, (keeper, name, target), strict=True):
+            object.__setattr__(self, slot, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._target)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._keeper.call(self._name, self._target, args, kwargs)
+
+    forward = __call__
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        if name in _TABLES:
+            return {key: _through(self._keeper, f"{self._name}.{key}", entry) for key, entry in value.items()}
+        if isinstance(value, MethodType) and value.__self__ is self._target:
+            return MethodType(value.__func__, self)  # What the method then uses is seen too.
+        return _through(self._keeper, f"{self._name}.{name}", value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._target, name, value)
+
+    def __bool__(self) -> bool:
+        return bool(self._target)
+
+    def __len__(self) -> int:
+        return len(self._target)
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._target
+
+    def __iter__(self) -> Iterator[Any]:
+        return type(self._target).__iter__(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return type(self._target).__getitem__(self, key)
+
+
+@contextmanager
+def gated(
+    root: nn.Module, whole: nn.Module, units: Iterable[str], own: Container[str], keeper: Keeper
+) -> Iterator[None]:
+    """Put a gate in each unit's place in ``root``: to its ``own`` units, and to those of ``whole`` for the rest."""
+    leaves: dict[str, set[str]] = {}
+    for unit in units:
+        parent, _, leaf = unit.rpartition(".")
+        leaves.setdefault(parent, set()).add(leaf)
+    parents = [(path, root.get_submodule(path), whole.get_submodule(path)) for path in leaves]
+    saved = [(parent, table, vars(parent)[table]) for _, parent, _ in parents for table in _TABLES[:2]]
+    try:
+        for path, parent, complete in parents:
+            for table in _TABLES[:2]:
+                entries = {**vars(complete)[table], **{k: v for k, v in vars(parent)[table].items() if v is not None}}
+                for leaf in leaves[path] & entries.keys():
+                    name = f"{path}.{leaf}" if path else leaf
+                    entries[leaf] = _through(keeper, name, vars(parent if name in own else complete)[table][leaf])
+                vars(parent)[table] = entries
+        yield
+    finally:
+        for parent, table, entries in saved:
+            vars(parent)[table] = entries
+
+
+def _through(keeper: Keeper, name: str, value: Any) -> Any:
+    return Gate(keeper, name, value) if isinstance(value, nn.Module) else keeper.attribute(name, value)

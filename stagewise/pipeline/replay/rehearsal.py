@@ -1,0 +1,155 @@
+"""One run of the whole forward with no data, which records what depends on what."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from stagewise.pipeline.replay.absent import Absent, ShapesNeeded, Unstageable, absent_in, on_meta, tensors_in
+from stagewise.pipeline.replay.conventions import Convention, adapt, as_tensors
+from stagewise.pipeline.replay.cuts import Event, Slot, Trace, Value
+from stagewise.pipeline.replay.gates import gated
+from stagewise.pipeline.replay.ghost import PLAIN, Ghost, assumed_output
+
+_DRAWS = frozenset({"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "bernoulli", "normal"})
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    trace: Trace
+    example: torch.Tensor | None
+    """The input, on the meta device; ``None`` after a run without shapes."""
+    assumed: frozenset[str]
+    """The modules that were not run, but taken to return one tensor."""
+    is_simple: bool
+    """Whether every module returned one tensor."""
+
+
+def rehearse(
+    model: nn.Module, units: Collection[str], example: torch.Tensor | None, keywords: Mapping[str, Any]
+) -> Rehearsal:
+    """Trace a weightless copy of ``model``. With no ``example``, not even shapes are known and no unit is run."""
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        ghost = Ghost(model, units)
+        adapt(ghost.model)
+        recorder = _Recorder(ghost, shaped=example is not None)
+        convention = Convention.of(ghost.model.forward)
+        keywords = convention.keywords({**dict.fromkeys(convention.required), **keywords})
+        before = _shared_buffers(ghost.model)
+        with gated(ghost.model, ghost.model, units, (), recorder), recorder:
+            result = as_tensors(ghost.model.forward(recorder.new("the input", on_meta(example), born=-1), **keywords))
+        recorder.computed(tensors_in(vars(result) if hasattr(result, "__dataclass_fields__") else result), [])
+        for name, (buffer, version) in _shared_buffers(ghost.model).items():
+            if name in before and (buffer is not before[name][0] or version != before[name][1]):
+                raise Unstageable(f"it changes the buffer {name!r}, of which every stage has a copy")
+    trace = Trace(recorder.values, recorder.events)
+    return Rehearsal(trace, on_meta(example), frozenset(recorder.assumed), recorder.is_simple)
+
+
+def slots(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Slot, torch.Tensor]:
+    arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return {(key, place): tensor for key, value in arguments for place, tensor in enumerate(tensors_in(value))}
+
+
+class _Recorder(TorchFunctionMode):
+    """The witness of every absent value and the keeper of every gate: to it, all units are elsewhere."""
+
+    def __init__(self, ghost: Ghost, shaped: bool) -> None:
+        super().__init__()
+        self.device = torch.device("cpu")
+        self.values: list[Value] = []
+        self.events: list[Event] = []
+        self.assumed: set[str] = set()
+        self.is_simple = True
+        self._ghost, self._shaped = ghost, shaped
+        self._index: dict[Absent, int] = {}
+
+    def new(self, origin: str, twin: torch.Tensor | None, **facts: Any) -> Absent:
+        return self._note(Absent.of(self, origin, twin), **facts)
+
+    def call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._check_strays(tensors_in((args, kwargs)))
+        origin = f"the output of {name!r}"
+        if self._shaped:
+            output = tree_map_only(
+                torch.Tensor, lambda twin: self.new(origin, on_meta(twin)), self._predict(name, module, args, kwargs)
+            )
+            self.is_simple &= isinstance(output, Absent)
+        elif all(map(_is_inert, [*args, *kwargs.values()])):
+            output = self.new(origin, None)
+            self.assumed.add(name)
+        else:
+            raise ShapesNeeded(f"it passes {name!r} an object that could be changed")
+        inputs, outputs = self._slots(args, kwargs), self._slots([output], {})
+        sealed = not torch._C._is_fwd_grad_enabled()
+        self.events.append(Event(tuple(inputs.values()), name, inputs, outputs, is_sealed=sealed))
+        return output
+
+    def attribute(self, name: str, value: Any) -> Any:
+        if not self._shaped and not isinstance(value, nn.Parameter | int | str):
+            raise ShapesNeeded(f"it looks at {name!r}, which a call may have changed")
+        if not tensors_in(value):
+            return value
+        return tree_map_only(torch.Tensor, lambda tensor: self.new(repr(name), on_meta(tensor), weight=name), value)
+
+    def computed(self, operands: Sequence[torch.Tensor], results: Sequence[Absent]) -> None:
+        self._check_strays(operands)
+        for result in results:
+            if result not in self._index:
+                self._note(result)
+        self.events.append(Event(tuple(self._index[operand] for operand in absent_in(operands))))
+
+    def escaped(self, values: Sequence[Absent], how: str) -> None:
+        self.events.append(Event(tuple(self._index[value] for value in values), escape=f"{how} {values[0].origin}"))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # Each stage would draw other numbers, so a draw must stay on the stage that made it.
+        if getattr(func, "__name__", "") in _DRAWS and type(result) is torch.Tensor and result.is_cpu and result.ndim:
+            result = self.new("a random draw", on_meta(result), is_random=True)
+            self.events.append(Event(()))
+        return result
+
+    def _predict(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._ghost.predict(name, module, args, kwargs)
+        except Unstageable:
+            raise
+        except Exception:
+            # A failure of the first module, or of a bare one, more likely means that the input is wrong.
+            if not module._modules or not any(event.module for event in self.events):
+                raise
+            self.assumed.add(name)
+            return assumed_output(args, kwargs)
+
+    def _note(self, value: Absent, **facts: Any) -> Absent:
+        self._index[value] = len(self.values)
+        self.values.append(Value(**{"origin": value.origin, "born": len(self.events), "twin": value.twin, **facts}))
+        return value
+
+    def _slots(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Slot, int]:
+        return {slot: self._index[value] for slot, value in slots(args, kwargs).items() if isinstance(value, Absent)}
+
+    def _check_strays(self, tensors: Sequence[torch.Tensor]) -> None:
+        if any(not isinstance(t, Absent) and (t.is_meta or isinstance(t, nn.Parameter)) for t in tensors):
+            raise Unstageable("it reaches a weight or a result through a plain list, a closure or a global")
+
+
+def _is_inert(argument: Any) -> bool:
+    if isinstance(argument, tuple):
+        return all(map(_is_inert, argument))
+    return isinstance(argument, (*PLAIN, torch.Tensor))
+
+
+def _shared_buffers(model: nn.Module) -> dict[str, tuple[torch.Tensor, int]]:
+    """The persistent buffers outside the units, which are those that the ghost has data for."""
+    return {
+        f"{path}.{name}".lstrip("."): (buffer, 0 if isinstance(buffer, Absent) else buffer._version)
+        for path, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set and not buffer.is_meta
+    }

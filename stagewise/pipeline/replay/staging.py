@@ -1,0 +1,175 @@
+"""The forward of one stage."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from stagewise.errors import LayoutError
+from stagewise.pipeline.replay.absent import Absent, Unstageable, absent_in, on_meta, tensors_in, with_arrivals
+from stagewise.pipeline.replay.conventions import Convention, adapt, as_tensors
+from stagewise.pipeline.replay.cuts import Cut, Side
+from stagewise.pipeline.replay.gates import gated
+from stagewise.pipeline.replay.ghost import Ghost, assumed_output
+from stagewise.pipeline.replay.handover import Shape, pack, unpack
+from stagewise.pipeline.replay.rehearsal import slots
+from stagewise.pipeline.replay.script import Script, refusal
+
+
+class StageForward:
+    """Takes the place of ``part.forward``: runs the model's own forward from one cut to the next."""
+
+    def __init__(self, part: nn.Module, index: int, script: Script, ghost: Ghost) -> None:
+        adapt(part)
+        self.part, self.index, self.script, self.ghost = part, index, script, ghost
+        self.entry = script.cuts[index - 1] if index else None
+        self.exit = script.cuts[index] if index < len(script.cuts) else None
+        self._own = {unit for unit, stage in script.stage_of_unit.items() if stage == index}
+        self._own_forward = vars(part).get("forward")
+        self._convention = Convention.of(part.forward)
+        self._casts: dict[torch.dtype, torch.dtype] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Dynamo cannot trace the gates. Layers that were compiled one by one stay compiled.
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        return run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            keywords = self._convention.keywords(kwargs)
+            run, first = self._begin(args, kwargs) if self.entry is None else self._resume(self.entry, args)
+            try:
+                with gated(self.part, self.ghost.model, self.script.stage_of_unit, self._own, run):
+                    forward = self._own_forward or type(self.part).forward.__get__(self.part)
+                    return run.finish(as_tensors(forward(first, **keywords)))
+            except _Leave as leave:
+                return pack(leave.cut, leave.crossing, self.script.example, run.input_shape)
+        except Unstageable as reason:
+            raise refusal(f"Stage {self.index} of {type(self.part).__name__} cannot run this call", reason) from reason
+
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["_Run", Any]:
+        name = self._convention.input_name
+        given = [*args, kwargs[name]] if name in kwargs else args
+        if len(given) != 1:
+            raise LayoutError(
+                f"The first stage takes one input, {name!r}, and was given {len(given)}. Only keywords reach the later "
+                "stages, so pass the other arguments by keyword, on every rank: schedule.step(x, mask=mask)."
+            )
+        tensors = tensors_in(given)
+        shape, device = (tuple(tensors[0].shape), tensors[0].device) if tensors else (None, torch.device("cpu"))
+        return _Run(self, device, shape, None), given[0]
+
+    def _resume(self, cut: Cut, args: tuple[Any, ...]) -> tuple["_Run", Any]:
+        received, shape = unpack(cut, args, self.script.example)
+        run = _Run(self, received[0].device, shape, received)
+        if self.script.example is None or shape is None:
+            return run, Absent.of(run, "the input", None)
+        self._follow_cast(cut, received[0])
+        dtype = self._casts.get(self.script.example.dtype, self.script.example.dtype)
+        return run, Absent.of(run, "the input", torch.empty(shape, dtype=dtype, device="meta"))
+
+    def _follow_cast(self, cut: Cut, activation: torch.Tensor) -> None:
+        """After ``part.to(dtype)``, or under FSDP's mixed precision, masks and rotations must take the new dtype."""
+        rehearsed = cut.twins[0]
+        if rehearsed is None or not rehearsed.is_floating_point() or torch.is_autocast_enabled(activation.device.type):
+            return
+        current = self._casts.get(rehearsed.dtype, rehearsed.dtype)
+        if activation.dtype != current:
+            self.ghost.cast(current, activation.dtype)
+            self._casts[rehearsed.dtype] = activation.dtype
+
+
+@dataclass
+class _Leave(BaseException):
+    """Ends the forward at the next stage's cut. It is no ``Exception``, so that the model's code cannot catch it."""
+
+    cut: Cut
+    crossing: Sequence[torch.Tensor]
+
+
+class _Run:
+    """One microbatch on its way through the gates: before the stage's entry, then inside the stage."""
+
+    def __init__(
+        self,
+        stage: StageForward,
+        device: torch.device,
+        input_shape: Shape | None,
+        received: Sequence[torch.Tensor] | None,
+    ) -> None:
+        self.device, self.input_shape = device, input_shape
+        self._stage, self._script = stage, stage.script
+        self._waiting = received
+        self._calls: Counter[str] = Counter()
+
+    def call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._cross(name, "inputs", args, kwargs)
+        is_own = self._script.stage_of(name) == self._stage.index
+        if is_own == (self._waiting is not None):
+            raise Unstageable(f"it calls {name!r} at another point than it did when the model was split")
+        output = (self._compute if is_own else self._pretend)(name, module, args, kwargs)
+        self._cross(name, "outputs", [output], {})
+        self._calls[name] += 1
+        return with_arrivals(output)
+
+    def attribute(self, name: str, value: Any) -> Any:
+        if name.endswith(".training"):
+            return self._stage.part.training
+        if self._script.stage_of(name) == self._stage.index or not tensors_in(value):
+            return value
+        return tree_map_only(torch.Tensor, lambda tensor: Absent.of(self, repr(name), on_meta(tensor)), value)
+
+    def computed(self, operands: Sequence[torch.Tensor], results: Sequence[Absent]) -> None:
+        """Harmless in itself: the results are checked where they would count."""
+
+    def escaped(self, values: Sequence[Absent], how: str) -> None:
+        raise Unstageable(f"it {how} {values[0].origin}, which is on another stage")
+
+    def finish(self, result: Any) -> Any:
+        if self._stage.exit is not None or self._waiting is not None:
+            raise Unstageable("it returns without the calls that it made when the model was split")
+        return _present(result, "its result")
+
+    def _compute(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args = tuple(_present(argument, repr(name)) for argument in args)
+        kwargs = {key: _present(argument, repr(name)) for key, argument in kwargs.items()}
+        output = module(*args, **kwargs)
+        if name in self._script.assumed:
+            self._script.confirm(name, tensors_in((args, kwargs)), output)
+        return output
+
+    def _pretend(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        origin = f"the output of {name!r}"
+        if self._script.example is None:
+            return Absent.of(self, origin, None)
+        if name in self._script.assumed:
+            return Absent.of(self, origin, assumed_output(args, kwargs))
+        twins = self._stage.ghost.predict(name, module, args, kwargs)
+        return tree_map_only(torch.Tensor, lambda twin: Absent.of(self, origin, on_meta(twin)), twins)
+
+    def _cross(self, name: str, side: Side, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Enter or leave the stage, if one of its cuts lies here."""
+        cut = self._stage.exit if self._waiting is None else self._stage.entry
+        if cut is None or (cut.module, cut.occurrence, cut.side) != (name, self._calls[name], side):
+            return
+        found = slots(args, kwargs)
+        if not all(slot in found for slot in cut.slots):
+            raise Unstageable(f"the {side} of {name!r} are not those that it had when the model was split")
+        if self._waiting is None:
+            raise _Leave(cut, [_present(found[slot], "the next stage") for slot in cut.slots])
+        for slot, tensor in zip(cut.slots, self._waiting, strict=True):
+            if not isinstance(value := found[slot], Absent) or (value.twin is not None and value.shape != tensor.shape):
+                raise Unstageable(f"it received a tensor of shape {tuple(tensor.shape)} that does not fit {name!r}")
+            # What arrives is a leaf, which autograd would not let the model change in place.
+            value.arrived = tensor.clone() if tensor.requires_grad else tensor
+        self._waiting = None
+
+
+def _present(tree: Any, user: str) -> Any:
+    if absent := absent_in(tree := with_arrivals(tree)):
+        raise Unstageable(f"{user} needs {absent[0].origin}, which is on another stage")
+    return tree
