@@ -83,7 +83,8 @@ def assert_stages_match(model, layout, x, keywords=None, parts=None, **options):
     keywords = keywords or {}
     whole = copy.deepcopy(model)
     whole.zero_grad()
-    expected = whole(x, **keywords)
+    # A key-value cache changes the strides inside attention, and with them the last bit.
+    expected = whole(x, **keywords, **({"use_cache": False} if hasattr(whole, "config") else {}))
     expected = getattr(expected, "logits", expected)
     expected = expected[0] if isinstance(expected, tuple) else expected
     expected.float().square().mean().backward()

@@ -1,0 +1,25 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[3]
+EXAMPLE = ROOT / "examples" / "pipeline_transformers.py"
+
+
+def train(folder):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    result = subprocess.run([*launch, "--nproc-per-node=2", EXAMPLE, folder], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss ([\d.]+)", result.stdout)}
+
+
+def test_the_example_trains_saves_and_resumes(tmp_path):
+    losses = train(tmp_path) | train(tmp_path)
+    assert list(losses) == list(range(1, 11))
+    assert list(losses.values()) == sorted(losses.values(), reverse=True)
+    assert losses[10] < 0.8 * losses[1]
+
+
+def test_the_manual_shows_the_example_as_it_is():
+    assert EXAMPLE.read_text() in (ROOT / "docs" / "splitting.md").read_text()
