@@ -1,26 +1,31 @@
 """A load, from a committed folder to live state: match names both ways, read and verify, apply."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from stagewise.checkpoint.format.contents import GROUPS_PREFIX, STATE_PREFIX, Contents, Role
+from stagewise.checkpoint.catalog import Catalog
+from stagewise.checkpoint.format.contents import Role
+from stagewise.checkpoint.matching import Match, judge
 from stagewise.checkpoint.ranks import Ranks, calling_dcp
 from stagewise.checkpoint.reader import VerifyingReader
 from stagewise.checkpoint.restore_model import ModelRestore
 from stagewise.checkpoint.restore_optimizer import OptimizerRestore
-from stagewise.checkpoint.state import Models, Optimizers, as_optimizers, as_parts
+from stagewise.checkpoint.state import Models, Optimizers, as_optimizers, as_parts, model_keys
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.checkpoint.stored import StoredCheckpoint
-from stagewise.errors import IncompleteCheckpointError
-from stagewise.names import natural_key, printable, summarize_names
+from stagewise.errors import LayoutError
+from stagewise.names import summarize_names
 from stagewise.pipeline.layout import Layout
+
+logger = logging.getLogger("stagewise")
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class LoadReport:
     missing: list[str]
     """Names that were not loaded: the checkpoint lacks them, or has them in another shape."""
     unexpected: list[str]
-    """Model keys of the checkpoint that no rank has."""
+    """Model keys of the checkpoint that no rank has, and optimizer state that belongs to no parameter."""
     fresh: list[str] = field(default_factory=list)
     """Parameters that no optimizer trained at the time of the save. Their state starts empty."""
     has_optimizer: bool = False
@@ -48,13 +53,8 @@ class LoadReport:
     """The step that ``Checkpointer.resume`` chose."""
     bytes_read: int = 0
     seconds: float = 0.0
-
-
-class _Match(NamedTuple):
-    missing: list[str]
-    mismatched: dict[str, str]
-    fresh: list[str]
-    known: set[str]
+    cast: list[str] = field(default_factory=list)
+    """Model keys that were saved in another floating-point dtype. Moments of that dtype are cast with them."""
 
 
 def load(
@@ -99,32 +99,33 @@ def load_on(
     with contextlib.ExitStack() as stack:
         opened: list[_Restore] = []
 
-        def match() -> _Match:
+        def match() -> Match:
             stored = stack.enter_context(StoredCheckpoint(path))
-            opened.append(
-                _Restore(stored, model, optimizer, layout, {exclude} if isinstance(exclude, str) else exclude)
-            )
+            excluded = {exclude} if isinstance(exclude, str) else set(exclude)
+            opened.append(_Restore(stored, model, optimizer, layout, excluded))
             return opened[0].match(need_optimizer)
 
-        missing, unexpected, fresh = ranks.agree(match, lambda matches: _judge(opened[0].stored, matches, strict))
+        verdict = ranks.agree(match, lambda matches: judge(opened[0].catalog, matches, strict))
         restore = opened[0]
         extra, per_rank = ranks.each(lambda: restore.read(ranks))
     ranks.each(restore.apply)
-    contents = restore.stored.contents
+    stored = restore.catalog.stored
+    if verdict.fresh and ranks.rank == 0:
+        logger.warning(
+            "%s has no optimizer state for %s: it starts afresh.", stored.store, summarize_names(verdict.fresh)
+        )
     return LoadReport(
-        path=str(restore.stored.store),
+        path=str(stored.store),
         extra=extra,
-        layout=contents.layout,
-        missing=missing,
-        unexpected=unexpected,
-        fresh=fresh,
-        has_optimizer=_has_optimizer(contents),
+        layout=stored.contents.layout,
+        has_optimizer=restore.catalog.has_optimizer,
         per_rank=per_rank,
-        degrees=contents.degrees,
-        details=contents.details,
-        format_version=contents.format_version,
-        bytes_read=restore.stored.chunks.bytes_read,
+        degrees=stored.contents.degrees,
+        details=stored.contents.details,
+        format_version=stored.contents.format_version,
+        bytes_read=stored.chunks.bytes_read,
         seconds=time.monotonic() - started,
+        **verdict._asdict(),
     )
 
 
@@ -132,102 +133,54 @@ class _Restore:
     """One rank's side of a load."""
 
     def __init__(
-        self,
-        stored: StoredCheckpoint,
-        model: Models,
-        optimizer: Optimizers,
-        layout: Layout | None,
-        exclude: Collection[str],
+        self, stored: StoredCheckpoint, model: Models, optimizer: Optimizers, layout: Layout | None, exclude: set[str]
     ) -> None:
-        self.stored = stored
+        if layout is not None and not isinstance(layout, Layout):
+            raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
         self._exclude = exclude
         parts = as_parts(model)
-        self._model = ModelRestore(parts, stored.contents, layout)
-        optimizers = [] if Role.OPTIMIZER in exclude else as_optimizers(optimizer)
-        self._lacks_optimizer = bool(optimizers) and not _has_optimizer(stored.contents)
+        keys = model_keys(parts)
+        self.catalog = Catalog(stored, {key.name for key in keys})
+        self._model = ModelRestore(parts, keys, self.catalog, layout)
+        self._optimizers = [] if Role.OPTIMIZER in exclude else as_optimizers(optimizer)
         unloaded = {*self._model.missing, *self._model.mismatched}
-        optimizers = [] if self._lacks_optimizer else optimizers
-        self._optimizer = OptimizerRestore(optimizers, parts, stored.contents, self._model.tied, unloaded)
-        self._values: dict[str, Any] = {}
-        if Role.MODEL in exclude:
-            self._model.matches = []
+        restored = self._optimizers if self.catalog.has_optimizer else []
+        self._optimizer = OptimizerRestore(restored, parts, self.catalog, self._model.tied, unloaded)
 
-    def match(self, need_optimizer: bool) -> _Match:
-        missing = self._model.missing + ([Role.OPTIMIZER.value] if self._lacks_optimizer and need_optimizer else [])
-        return _Match(
-            missing, self._model.mismatched | self._optimizer.mismatched, self._optimizer.fresh, self._model.known
+    def match(self, need_optimizer: bool) -> Match:
+        model, optimizer = self._model, self._optimizer
+        lacks_optimizer = need_optimizer and self._optimizers and not self.catalog.has_optimizer
+        return Match(
+            save_id=self.catalog.stored.contents.save_id,
+            missing=model.missing + ([Role.OPTIMIZER.value] if lacks_optimizer else []),
+            mismatched=model.mismatched | optimizer.mismatched,
+            fresh=optimizer.fresh,
+            cast=[] if Role.MODEL in self._exclude else model.cast,
+            known=model.known | optimizer.known,
+            loads_optimizer=bool(self._optimizers),
         )
 
     def read(self, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
-        contents = self.stored.contents
-        extra = self._read_nested([n for n in contents.names(Role.EXTRA) if n not in self._model.known], Role.EXTRA, 0)
-        same_ranks = contents.world_size == ranks.size
-        own = [n for n in contents.names(Role.PER_RANK) if same_ranks and contents.path_of(n)[1] == str(ranks.rank)]
-        per_rank = self._read_nested(own, Role.PER_RANK, 2)
-        self._values = self._model.read_values(self.stored)
-        tensors = self._model.tensors() + self._optimizer.read_values(self.stored)
+        stored = self.catalog.stored
+        per_rank = stored.contents.names(Role.PER_RANK) if stored.contents.world_size == ranks.size else []
+        own = [name for name in per_rank if stored.contents.path_of(name)[1] == str(ranks.rank)]
+        values = self._read_nested(self.catalog.extra, Role.EXTRA, 0), self._read_nested(own, Role.PER_RANK, 2)
+        tensors = ([] if Role.MODEL in self._exclude else self._model.tensors()) + self._optimizer.read_values()
         while tensors:  # Two stages of this rank may each have a tensor for one name.
             targets = dict(tensors)
             planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
             with calling_dcp(1):
-                dcp.load(
-                    dict(targets), storage_reader=VerifyingReader(self.stored, targets), planner=planner, no_dist=True
-                )
+                dcp.load(dict(targets), storage_reader=VerifyingReader(stored, targets), planner=planner, no_dist=True)
             tensors = [(name, tensor) for name, tensor in tensors if targets[name] is not tensor]
-        return extra, per_rank
+        return values
 
     @torch.no_grad()
     def apply(self) -> None:
-        self._model.apply(self._values)
+        if Role.MODEL not in self._exclude:
+            self._model.apply()
         self._optimizer.apply()
 
     def _read_nested(self, names: list[str], role: Role, depth: int) -> dict[str, Any]:
-        nested: dict[Any, Any] = {}
-        for name in names:
-            path = self.stored.contents.path_of(name)[depth:]
-            if role not in self._exclude and path[0] not in self._exclude:
-                level = nested
-                for key in path[:-1]:
-                    level = level.setdefault(key, {})
-                level[path[-1]] = self.stored.read(name)
-        return nested
-
-
-def _has_optimizer(contents: Contents) -> bool:
-    return any(name.startswith((STATE_PREFIX, GROUPS_PREFIX)) for name in contents.entries)
-
-
-def _judge(stored: StoredCheckpoint, matches: list[_Match], strict: bool) -> tuple[list[str], list[str], list[str]]:
-    """The missing, unexpected and fresh names over all ranks."""
-    missing = {name for match in matches for name in match.missing}
-    mismatched = {name: why for match in matches for name, why in match.mismatched.items()}
-    unexpected = set(stored.contents.names(Role.MODEL)).difference(*(match.known for match in matches))
-    if strict and (missing or mismatched or unexpected):
-        raise _misfit_error(stored, missing, mismatched, unexpected)
-    fresh = {name for match in matches for name in match.fresh}
-    return (
-        sorted({*missing, *mismatched}, key=natural_key),
-        sorted(unexpected, key=natural_key),
-        sorted(fresh, key=natural_key),
-    )
-
-
-def _misfit_error(
-    stored: StoredCheckpoint, missing: set[str], mismatched: dict[str, str], unexpected: set[str]
-) -> IncompleteCheckpointError:
-    if missing == {Role.OPTIMIZER} and not mismatched and not unexpected:
-        return IncompleteCheckpointError(
-            f"{stored.store} holds weights only, with no optimizer state. Leave out the optimizer, or pass strict=False."
-        )
-    lines = [f"{stored.store} does not fit this model. Nothing was loaded."]
-    if missing:
-        lines.append(f"  not in the checkpoint: {summarize_names(missing)}")
-    if unexpected:
-        lines.append(f"  not in the model: {summarize_names(unexpected)}")
-    if mismatched:
-        first = min(mismatched, key=natural_key)
-        lines.append(f"  different: {summarize_names(mismatched)} ({printable(f'{first}: {mismatched[first]}')})")
-    lines.append(
-        "If it is another model's checkpoint, use another folder. In the library, strict=False loads what matches."
-    )
-    return IncompleteCheckpointError("\n".join(lines))
+        path_of = self.catalog.stored.contents.path_of
+        wanted = [name for name in names if self._exclude.isdisjoint((role, path_of(name)[depth]))]
+        return self.catalog.read_nested(wanted, depth)

@@ -5,77 +5,98 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
-from stagewise.checkpoint.format.contents import Contents, Entry
-from stagewise.checkpoint.state import ModelKey, is_dense, model_keys
-from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.checkpoint.catalog import Catalog
+from stagewise.checkpoint.format.contents import Entry, Role
+from stagewise.checkpoint.format.datafile import block_checksums
+from stagewise.checkpoint.state import EXTRA_STATE, ModelKey, buffer_names, is_dense
 from stagewise.errors import ConfigError
 from stagewise.pipeline.layout import Layout
-from stagewise.pipeline.wrappers import canonical_names
-
-_FOREIGN_PREFIXES = ("", "model.", "app.model.")
-"""Where checkpoints from elsewhere keep the model: at the top, as torchtitan did in 2024, or as DCP's recipe does."""
 
 
 class ModelRestore:
     """What one rank's model parts take from a checkpoint. Nothing changes before ``apply`` or a read."""
 
-    def __init__(self, parts: Sequence[nn.Module], contents: Contents, layout: Layout | None) -> None:
+    def __init__(
+        self, parts: Sequence[nn.Module], keys: Sequence[ModelKey], catalog: Catalog, layout: Layout | None
+    ) -> None:
         self._parts = parts
-        self._entries = contents.entries
-        keys = model_keys(parts)
-        from_elsewhere = contents.format_version is None or "repaired_from" in contents.details
-        prefixes = _FOREIGN_PREFIXES if from_elsewhere else ("",)
-        self._prefix = max(prefixes, key=lambda prefix: sum(prefix + key.name in self._entries for key in keys))
+        self._catalog = catalog
         self.tied = tied_names(keys, layout)
-        self.matches: list[tuple[ModelKey, str]] = []
-        """Each model key that will be loaded, with its name in the checkpoint."""
+        self._in_place: list[tuple[ModelKey, str]] = []
+        """Each tensor to fill, with its name in the checkpoint."""
+        self._replaced: list[tuple[ModelKey, Any]] = []
+        """Each other key, with the value that was read for it."""
         self.missing: list[str] = []
         self.mismatched: dict[str, str] = {}
-        first_source: dict[int, str] = {}
+        self.cast: list[str] = []
         for key in keys:
-            self._match(key, first_source)
-        self.known = {self._prefix + name for name in (*(key.name for key in keys), *self._buffer_names())}
+            self._match(key)
+        # A buffer that the model now computes, as Llama does ``freqs_cis``, is no surplus in an older checkpoint.
+        computed = buffer_names(parts) if catalog.foreign else ()
+        self.known = {catalog.prefix + name for name in (*(key.name for key in keys), *computed)}
         """The checkpoint's names that this rank accounts for."""
 
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         """The live tensors to fill, each once."""
-        dense = {id(key.value): (source, key.value) for key, source in self.matches if is_dense(key.value)}
-        return list(dense.values())
+        return list({id(key.value): (source, key.value) for key, source in self._in_place}.values())
 
-    def read_values(self, stored: StoredCheckpoint) -> dict[str, Any]:
-        return {source: stored.read(source) for key, source in self.matches if not is_dense(key.value)}
-
-    def apply(self, values: dict[str, Any]) -> None:
+    def apply(self) -> None:
         """Parameters and buffers were filled in place. Extra state and what hooks computed go through the module."""
         for index, part in enumerate(self._parts):
-            live = {id(tensor) for tensor in (*part.parameters(), *part.buffers()) if is_dense(tensor)}
-            own = [(key, source) for key, source in self.matches if key.part == index]
-            if any(id(key.value) not in live for key, _ in own):
-                part.load_state_dict({key.raw_name: values.get(source, key.value) for key, source in own}, strict=False)
+            filled = {key.raw_name: key.value for key, _ in self._in_place if key.part == index}
+            replaced = {key.raw_name: value for key, value in self._replaced if key.part == index}
+            others = {id(tensor) for tensor in filled.values() if not isinstance(tensor, nn.Parameter)}
+            if replaced or (others and not others <= set(map(id, part.buffers()))):
+                part.load_state_dict(filled | replaced, strict=False)
 
-    def _match(self, key: ModelKey, first_source: dict[int, str]) -> None:
+    def _match(self, key: ModelKey) -> None:
         if is_dense(key.value) and key.value.is_meta:
             raise ConfigError(
                 f"{key.name} is on the meta device, so nothing can be loaded into it. Call to_empty() first."
             )
-        candidates = (self._prefix + name for name in (key.name, *self.tied.get(key.name, ())))
-        source = next((name for name in candidates if name in self._entries), None)
-        if source is None:
+        catalog = self._catalog
+        tie = [catalog.prefix + name for name in self.tied.get(key.name, ()) if catalog.prefix + name in catalog.model]
+        source = catalog.prefix + key.name
+        if source not in catalog.model and not tie:
             self.missing.append(key.name)
-            return
-        first = first_source.setdefault(id(key.value), source) if is_dense(key.value) else source
-        if problem := misfit(self._entries[source], key.value):
-            self.mismatched[key.name] = problem
-        elif _known_to_differ(self._entries[source], self._entries[first]):
-            self.mismatched[key.name] = f"tied to {first} here, and different from it in the checkpoint"
+        elif is_dense(key.value) and (isinstance(key.value, DTensor) or not key.name.endswith(EXTRA_STATE)):
+            self._match_tensor(key, source if source in catalog.model else tie[0], tie)
         else:
-            self.matches.append((key, source))
+            self._match_value(key, catalog.read_model_value(source if source in catalog.model else tie[0]))
 
-    def _buffer_names(self) -> list[str]:
-        """A buffer that the model now computes, as Llama does ``freqs_cis``, is no surplus in an older checkpoint."""
-        wrappers = [(canonical_names(part), part) for part in self._parts]
-        return [canonical(name) for canonical, part in wrappers for name, _ in part.named_buffers()]
+    def _match_tensor(self, key: ModelKey, source: str, tie: list[str]) -> None:
+        entry = self._catalog.entries.get(source) or Entry(Role.MODEL, None, (), ())
+        if problem := misfit(entry, key.value):
+            self.mismatched[key.name] = problem
+        elif tie and self._differ(source, tie[0]):
+            self.mismatched[key.name] = f"tied to {tie[0]} here, and different from it in the checkpoint"
+        else:
+            self._in_place.append((key, source))
+            if entry.dtype != key.value.dtype:
+                self.cast.append(key.name)
+
+    def _match_value(self, key: ModelKey, value: Any) -> None:
+        """A module decides for itself what its extra state may be. A sparse buffer has a shape to keep."""
+        if isinstance(key.value, torch.Tensor) and not key.name.endswith(EXTRA_STATE):
+            ours, theirs = _form(key.value), _form(value)
+            if ours != theirs:
+                self.mismatched[key.name] = f"{ours} here, {theirs} in the checkpoint"
+                return
+        elif isinstance(key.value, torch.Tensor) and isinstance(value, torch.Tensor):
+            value = value.to(key.value.device)
+        self._replaced.append((key, value))
+
+    def _differ(self, name: str, other: str) -> bool:
+        """Whether two names of a tie have different values, so that one would be lost or the copies would drift."""
+        stored = self._catalog.stored
+        one, two = stored.contents.entries[name], stored.contents.entries[other]
+        if one.chunks == two.chunks or any(name in tie and other in tie for tie in stored.contents.ties):
+            return False
+        if (one.dtype, one.shape) != (two.dtype, two.shape):
+            return True
+        return block_checksums(stored.read(name)) != block_checksums(stored.read(other))
 
 
 def tied_names(keys: Sequence[ModelKey], layout: Layout | None) -> dict[str, tuple[str, ...]]:
@@ -101,6 +122,7 @@ def misfit(entry: Entry, value: Any) -> str | None:
     return None
 
 
-def _known_to_differ(one: Entry, other: Entry) -> bool:
-    hashes = [{(chunk.offsets, chunk.sizes): chunk.blocks for chunk in entry.chunks} for entry in (one, other)]
-    return one.dtype == other.dtype and hashes[0].keys() == hashes[1].keys() and hashes[0] != hashes[1]
+def _form(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return f"a {type(value).__name__}"
+    return f"{value.layout} {'float' if value.is_floating_point() else value.dtype} {list(value.shape)}"

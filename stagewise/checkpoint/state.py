@@ -1,6 +1,7 @@
 """Live models, optimizers and user state, as one flat list of named values."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stagewise.checkpoint.format.contents import GROUPS_PREFIX, PER_RANK_KEY, STATE_PREFIX, Role
@@ -23,17 +25,28 @@ UNNAMED = "<unnamed>"
 
 NOT_HYPERPARAMETERS = ("params", "param_names")
 
+OPTIMIZER_WIDE = "optimizer_wide_state"
+"""What ``optimizer.state`` holds under other keys than parameters is saved as one more setting of each group."""
+
+EXTRA_STATE = "_extra_state"
+"""Ends the key under which a module's ``get_extra_state()`` stands."""
+
 
 class Kind(StrEnum):
     PARAMETER = "parameter"
     BUFFER = "buffer"
+    MODULE_STATE = "module_state"
+    """The rest of a ``state_dict()``: extra state, and what hooks put there."""
     OPTIMIZER = "optimizer"
     EXTRA = "extra"
     PER_RANK = "per_rank"
 
     @property
     def role(self) -> Role:
-        return Role.MODEL if self in (Kind.PARAMETER, Kind.BUFFER) else Role(self)
+        return Role.MODEL if self in MODEL_KINDS else Role(self)
+
+
+MODEL_KINDS = frozenset({Kind.PARAMETER, Kind.BUFFER, Kind.MODULE_STATE})
 
 
 class Item(NamedTuple):
@@ -81,9 +94,12 @@ def as_optimizers(optimizer: Optimizers) -> list[Optimizer]:
         return [found for each in inner for found in as_optimizers(each)]
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"optimizer must be a torch optimizer or a list of them, not a {type(optimizer).__name__}.")
-    if hasattr(optimizer, "consolidate_state_dict"):
-        return [optimizer.optim]  # type: ignore[attr-defined]  # ZeroRedundancyOptimizer: this rank's share.
     return [optimizer]
+
+
+def state_holder(optimizer: Optimizer) -> Optimizer:
+    """``ZeroRedundancyOptimizer`` has the settings in force, and leaves this rank's state to an inner optimizer."""
+    return getattr(optimizer, "optim", optimizer) if hasattr(optimizer, "consolidate_state_dict") else optimizer
 
 
 def model_keys(parts: Sequence[nn.Module]) -> list[ModelKey]:
@@ -104,6 +120,11 @@ def keys_by_parameter(parts: Sequence[nn.Module]) -> dict[int, list[ModelKey]]:
     return keys
 
 
+def buffer_names(parts: Sequence[nn.Module]) -> set[str]:
+    named = [(canonical_names(part), part.named_buffers(remove_duplicate=False)) for part in parts]
+    return {canonical(raw) for canonical, buffers in named for raw, _ in buffers}
+
+
 def collect(
     model: Models, optimizer: Optimizers, extra: Mapping[str, Any] | None, per_rank: Mapping[str, Any] | None, rank: int
 ) -> list[Item]:
@@ -113,13 +134,14 @@ def collect(
     parameters = keys_by_parameter(parts)
     stepped = {id(parameter) for each in optimizers for group in each.param_groups for parameter in group["params"]}
     parameter_names = {key.name for names in parameters.values() for key in names}
+    buffers = buffer_names(parts) if any(key.name not in parameter_names for key in keys) else set()
     items = []
     for name, _, value, part in keys:
         if name in parameter_names:
             frozen = not value.requires_grad or bool(optimizers and id(value) not in stepped)
             items.append(Item(name, Kind.PARAMETER, value, part, frozen=frozen))
         else:
-            items.append(Item(name, Kind.BUFFER, value, part))
+            items.append(Item(name, Kind.BUFFER if name in buffers else Kind.MODULE_STATE, value, part))
     for number, each in enumerate(optimizers):
         items += _optimizer_items(each, parameters, f"{UNNAMED}{number}")
     items += _nested_items(Kind.EXTRA, (), _checked("extra", extra))
@@ -129,7 +151,8 @@ def collect(
 
 def changes_only_in_step(item: Item) -> bool:
     """Whether the value stays as it is from one optimizer step to the next."""
-    return is_dense(item.value) and (item.kind is Kind.PARAMETER or item.name.startswith(STATE_PREFIX))
+    is_slot = item.kind is Kind.OPTIMIZER and item.name.startswith(STATE_PREFIX)
+    return (is_slot or item.kind is Kind.PARAMETER) and is_dense(item.value)
 
 
 def detached(item: Item) -> Item:
@@ -139,15 +162,19 @@ def detached(item: Item) -> Item:
     return item if is_simple(item.value) else item._replace(value=copy.deepcopy(item.value))
 
 
-def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKey]], unnamed: str) -> Iterator[Item]:
+def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKey]], unnamed: str) -> list[Item]:
+    state, kind = state_holder(optimizer).state, Kind.OPTIMIZER
+    wide = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
+    items = []
     for group_number, group in enumerate(optimizer.param_groups):
         settings = {key: value for key, value in group.items() if key not in NOT_HYPERPARAMETERS}
+        settings |= {OPTIMIZER_WIDE: wide} if wide else {}
         for position, parameter in enumerate(group["params"]):
-            stand_in = [ModelKey(f"{unnamed}_{group_number}_{position}", "", parameter, 0)]
-            for name, _, _, part in parameters.get(id(parameter)) or stand_in:
-                for prefix, slots in ((STATE_PREFIX, optimizer.state.get(parameter, {})), (GROUPS_PREFIX, settings)):
-                    for slot, value in slots.items():
-                        yield Item(f"{prefix}{name}.{slot}", Kind.OPTIMIZER, value, part, (), name)
+            keys = parameters.get(id(parameter)) or [ModelKey(f"{unnamed}_{group_number}_{position}", "", parameter, 0)]
+            for name, _, _, part in keys:
+                for prefix, slots in ((STATE_PREFIX, state.get(parameter, {})), (GROUPS_PREFIX, settings)):
+                    items += [Item(f"{prefix}{name}.{s}", kind, value, part, (), name) for s, value in slots.items()]
+    return items
 
 
 def _checked(argument: str, state: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -160,7 +187,18 @@ def _nested_items(kind: Kind, path: tuple[str, ...], state: Mapping[str, Any]) -
     for key, value in state.items():
         if isinstance(value, Stateful):
             value = value.state_dict()
-        if type(value) is dict and value and all(isinstance(inner, str) for inner in value):
+        if _is_level(value):
             yield from _nested_items(kind, (*path, key), value)
-        else:
-            yield Item(".".join((*path, key)), kind, value, 0, (*path, key))
+            continue
+        if kind is Kind.PER_RANK and isinstance(value, DTensor):  # No other rank has the rest under this name.
+            value = value.to_local().detach()
+        yield Item(".".join((*path, key)), kind, value, 0, (*path, key))
+
+
+def _is_level(value: Any) -> bool:
+    """Whether each entry gets a name of its own. It comes back as a ``dict``, so other types stay in one piece.
+
+    A module's ``state_dict()`` is the exception: it may be large, sharded, or spread over the stages.
+    """
+    is_state_dict = type(value) is OrderedDict and any(isinstance(inner, torch.Tensor) for inner in value.values())
+    return (type(value) is dict or is_state_dict) and bool(value) and all(isinstance(key, str) for key in value)

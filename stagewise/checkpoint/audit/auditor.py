@@ -9,7 +9,8 @@ from stagewise.checkpoint.audit.claims import Claim, Piece
 from stagewise.checkpoint.audit.fingerprint import fingerprint
 from stagewise.checkpoint.audit.plan import Plan, Share
 from stagewise.checkpoint.ranks import Ranks
-from stagewise.errors import LayoutError, StagewiseError
+from stagewise.errors import ConfigError, LayoutError
+from stagewise.names import printable
 from stagewise.pipeline.layout import Layout
 
 
@@ -23,17 +24,35 @@ class _Accepted:
 def audit_claims(claims: Sequence[Sequence[Claim]], layout: Layout | None) -> Plan:
     """Check ownership and completeness, and plan the save."""
     census = Census(claims, layout.ties if layout else ())
-    finding: StagewiseError | None = checks.check_ownership(census, layout) if layout else None
-    if finding := finding or checks.check_uniformity(census) or checks.check_completeness(census, layout):
+    finding = (
+        (layout and checks.check_ownership(census, layout))
+        or checks.check_optimizer_names(census)
+        or checks.check_uniformity(census)
+        or checks.check_nesting(census)
+        or checks.check_completeness(census, layout)
+    )
+    if finding:
         raise finding
     return Plan(census)
 
 
 def take_fingerprints(pieces: Sequence[Piece], share: Share) -> list[bytes]:
     return [
-        b"".join([fingerprint(pieces[position].value, all_on_host) for position in positions])
+        b"".join([_fingerprint(pieces[position], all_on_host) for position in positions])
         for positions, all_on_host in share.fingerprint
     ]
+
+
+def _fingerprint(piece: Piece, all_on_host: bool) -> bytes:
+    try:
+        return fingerprint(piece.value, all_on_host)
+    except Exception as error:
+        if piece.claim.dtype:
+            raise
+        raise ConfigError(
+            f"{printable(piece.claim.name)} holds a value that cannot be compared between ranks ({error}). "
+            "Save plain data: numbers, strings, bytes, lists, dicts, tensors or NumPy arrays."
+        ) from error
 
 
 class Auditor:

@@ -5,15 +5,13 @@ from dataclasses import dataclass, field
 
 from stagewise.checkpoint.audit.claims import Claim
 from stagewise.checkpoint.format.contents import STATE_PREFIX, Shape
-from stagewise.checkpoint.state import Kind
+from stagewise.checkpoint.state import MODEL_KINDS, Kind
 
 Copy = tuple[int, int]
 """A rank, and the position of a claim among that rank's."""
 
 Holder = tuple[int, int]
 """A rank, and one of its model parts."""
-
-MODEL_KINDS = (Kind.PARAMETER, Kind.BUFFER)
 
 
 @dataclass(slots=True)
@@ -24,7 +22,7 @@ class Holding:
     shards: dict[tuple[Shape, Shape], list[Copy]] = field(default_factory=dict)
     """The copies of each box, in rank order."""
     uniform: bool = True
-    """Whether all holders give it the same role, dtype and shape."""
+    """Whether all holders give it the same role, dtype, shape and place in a nested dict."""
 
     @property
     def copies(self) -> list[Copy]:
@@ -36,19 +34,16 @@ class Census:
         self.claims = claims
         self.holdings: dict[str, Holding] = {}
         self.model_names: dict[Holder, frozenset[str]] = {}
-        """The model keys of each part. Parts with equal sets are replicas or shards of one stage."""
+        """The model keys of each part."""
+        self.replica_mark: dict[Holder, frozenset[str]] = {}
+        """Equal for the parts that are replicas or shards of one stage."""
+        self._known_sets: dict[frozenset[str], frozenset[str]] = {}
         twins: set[tuple[str, str]] = set()
-        known_sets: dict[frozenset[str], frozenset[str]] = {}
         for rank, own in enumerate(claims):
             self._enter(rank, own)
-            by_part: dict[int, list[str]] = {}
-            for claim in own:
-                if claim.kind in MODEL_KINDS:
-                    by_part.setdefault(claim.part, []).append(claim.name)
-                    if claim.twin_of and claim.twin_of != claim.name:
-                        twins.add((claim.twin_of, claim.name))
-            for part, names in by_part.items():
-                self.model_names[rank, part] = known_sets.setdefault(frozenset(names), frozenset(names))
+            in_model = [claim for claim in own if claim.kind in MODEL_KINDS]
+            self._enter_parts(rank, in_model)
+            twins.update((c.twin_of, c.name) for c in in_model if c.twin_of and c.twin_of != c.name)
         self.ties = _merge_groups([*ties, *sorted(twins)])
         self.stored_as = self._find_aliases()
         """For each name that is a second name of another's bytes, that other name."""
@@ -62,13 +57,26 @@ class Census:
     def _enter(self, rank: int, claims: Sequence[Claim]) -> None:
         holdings = self.holdings
         for position, claim in enumerate(claims):
-            holding = holdings.get(claim.name)
+            name, kind, _, dtype, shape, offsets, sizes, _, path, _, _ = claim
+            holding = holdings.get(name)
             if holding is None:
-                holding = holdings[claim.name] = Holding(claim)
+                holding = holdings[name] = Holding(claim)
             first = holding.first
-            if claim.shape != first.shape or claim.dtype != first.dtype or claim.kind is not first.kind:
+            if shape != first.shape or dtype is not first.dtype or kind is not first.kind or path != first.path:
                 holding.uniform = False
-            holding.shards.setdefault((claim.offsets, claim.sizes), []).append((rank, position))
+            holding.shards.setdefault((offsets, sizes), []).append((rank, position))
+
+    def _enter_parts(self, rank: int, in_model: list[Claim]) -> None:
+        for part in {claim.part for claim in in_model}:
+            own = [claim for claim in in_model if claim.part == part]
+            self.model_names[rank, part] = self._names(own)
+            # Parameters are shown to agree, so they vouch for a replica. A part with none goes by its whole rank.
+            self.replica_mark[rank, part] = self._names([c for c in own if c.kind is Kind.PARAMETER] or in_model)
+
+    def _names(self, claims: list[Claim]) -> frozenset[str]:
+        """Equal sets are one object, which compares at once."""
+        names = frozenset([claim.name for claim in claims])
+        return self._known_sets.setdefault(names, names)
 
     def _find_aliases(self) -> dict[str, str]:
         first_of = {name: tie[0] for tie in self.ties for name in tie}

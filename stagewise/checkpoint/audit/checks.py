@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Iterable
 
-from stagewise.checkpoint.audit.census import MODEL_KINDS, Census, Copy
-from stagewise.checkpoint.format.contents import covers_once
-from stagewise.checkpoint.state import UNNAMED
+from stagewise.checkpoint.audit.census import Census
+from stagewise.checkpoint.format.contents import Role, covers_once
+from stagewise.checkpoint.state import MODEL_KINDS, UNNAMED, Kind
 from stagewise.errors import IncompleteCheckpointError, KeyCollisionError
 from stagewise.names import fold_numbers, format_bytes, natural_key, printable, summarize_names
 from stagewise.pipeline.layout import Layout
 
 RENUMBERED = "This usually means that a stage renumbered its layers: split with split_model(), which keeps the names."
+OWN_NAME = "Give each value a name of its own."
 
 
 def check_uniformity(census: Census) -> KeyCollisionError | None:
@@ -18,8 +19,33 @@ def check_uniformity(census: Census) -> KeyCollisionError | None:
     if not names:
         return None
     in_model = all(census.claim(copy).kind in MODEL_KINDS for copy in census.holdings[names[0]].copies)
-    remedy = RENUMBERED if in_model else "Give each value a name of its own, or pass it as per_rank."
+    remedy = RENUMBERED if in_model else OWN_NAME
     return collision(census, names, "values of different shape, dtype or role", remedy)
+
+
+def check_nesting(census: Census) -> KeyCollisionError | None:
+    """No name is both a value and a dict of other values: only one of them could come back."""
+    firsts = [holding.first for holding in census.holdings.values()]
+    levels = {claim.path[:end] for claim in firsts for end in range(1, len(claim.path))}
+    if any(claim.kind is Kind.OPTIMIZER for claim in firsts):
+        levels.add((Role.OPTIMIZER.value,))
+    names = [claim.name for claim in firsts if (claim.path or (claim.name,)) in levels]
+    if not names:
+        return None
+    return KeyCollisionError(
+        f"{summarize_names(names)} would be both one value and a dict of other values in the checkpoint. {OWN_NAME}"
+    )
+
+
+def check_optimizer_names(census: Census) -> IncompleteCheckpointError | None:
+    """Each optimizer entry belongs to a parameter of the model."""
+    unnamed = {h.first.parameter for h in census.holdings.values() if h.first.parameter.startswith(UNNAMED)}
+    if not unnamed:
+        return None
+    return IncompleteCheckpointError(
+        f"the optimizer has {len(unnamed)} or more parameters that the model does not, so their state has no name. "
+        "Pass every module that it trains, and build it after splitting, sharding and to_empty()."
+    )
 
 
 def check_ownership(census: Census, layout: Layout) -> KeyCollisionError | None:
@@ -44,19 +70,12 @@ def check_ownership(census: Census, layout: Layout) -> KeyCollisionError | None:
 
 
 def check_completeness(census: Census, layout: Layout | None) -> IncompleteCheckpointError | None:
-    """The ranks together hold the unsplit model, all of each tensor, and no optimizer state without a parameter."""
+    """The ranks together hold the unsplit model, and all of each tensor."""
     problems = list(_differences_from_model(census, layout)) if layout else []
-    torn = [n for n, h in census.holdings.items() if h.first.dtype and not covers_once(h.first.shape, h.shards)]
-    if torn:
+    if torn := torn_names(census):
         problems.append(
             f"the shards of {summarize_names(torn)} overlap or leave gaps. "
             "Every rank that holds a shard must take part, and all must shard a tensor in the same way."
-        )
-    unnamed = {h.first.parameter for h in census.holdings.values() if h.first.parameter.startswith(UNNAMED)}
-    if unnamed:
-        problems.append(
-            f"the optimizer has {len(unnamed)} or more parameters that the model does not, so their state has no name. "
-            "Pass every module that it trains, and build it after splitting, sharding and to_empty()."
         )
     if not census.holdings:
         problems.append("no rank holds anything to save. Pass a model that has parameters or buffers.")
@@ -67,22 +86,30 @@ def check_completeness(census: Census, layout: Layout | None) -> IncompleteCheck
     )
 
 
-def collision(census: Census, names: Collection[str], what: str, remedy: str) -> KeyCollisionError:
-    """The error for ``names``, summed up: who holds them, and how much DCP would drop."""
+def torn_names(census: Census) -> list[str]:
+    """The tensors whose distinct shards do not cover them once."""
+    return [n for n, h in census.holdings.items() if h.first.dtype and not covers_once(h.first.shape, h.shards)]
+
+
+def collision(
+    census: Census, names: Collection[str], what: str, remedy: str, ranks: Collection[int] = ()
+) -> KeyCollisionError:
+    """The error for ``names``, summed up: who holds them, unless ``ranks`` says, and how much DCP would drop."""
     shards = [copies for name in names for copies in census.holdings[name].shards.values()]
     dropped = sum(census.claim(copy).nbytes for copies in shards for copy in copies[1:])
     shown = [name for name in names if census.holdings[name].first.kind in MODEL_KINDS] or list(names)
     rest = f" and {len(names) - len(shown)} more in the optimizer or other state" if len(shown) < len(names) else ""
     count = "name" if len(names) == 1 else f"{len(names)} names"
+    first = f"   (first: {printable(min(shown, key=natural_key))})" if len(names) > 1 else ""
     return KeyCollisionError(
-        f"{who(copy for copies in shards for copy in copies)} hold {what} under the same {count}\n"
-        f"  {summarize_names(shown)}{rest}   (first: {printable(min(shown, key=natural_key))})\n"
+        f"{who(ranks or {rank for copies in shards for rank, _ in copies})} hold {what} under the same {count}\n"
+        f"  {summarize_names(shown)}{rest}{first}\n"
         f"DCP would keep one copy of each and drop {format_bytes(dropped) if dropped else 'the others'}. {remedy}"
     )
 
 
-def who(copies: Iterable[Copy]) -> str:
-    ranks = sorted({rank for rank, _ in copies})
+def who(holders: Iterable[int]) -> str:
+    ranks = sorted(set(holders))
     if len(ranks) == 1:
         return f"two parts of rank {ranks[0]}"
     return f"ranks {ranks[0]} and {ranks[1]}" if len(ranks) == 2 else f"ranks {fold_numbers(ranks)}"
@@ -105,7 +132,8 @@ def _differences_from_model(census: Census, layout: Layout) -> Iterable[str]:
         yield f"no rank holds {summarize_names(missing)}. Every stage must take part, under the unsplit model's names."
     if unknown := [name for name in held if name not in layout.shapes]:
         yield f"the layout does not know {summarize_names(unknown)}. Plan the stages after the model's last change."
-    reshaped = [n for n, claim in held.items() if claim.dtype and layout.shapes.get(n) not in (None, claim.shape)]
+    fixed = [claim for claim in held.values() if claim.dtype and claim.kind is not Kind.MODULE_STATE]
+    reshaped = [claim.name for claim in fixed if layout.shapes.get(claim.name) not in (None, claim.shape)]
     if reshaped:
         name = reshaped[0]
         yield (

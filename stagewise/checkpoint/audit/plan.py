@@ -4,12 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stagewise.checkpoint.audit.census import MODEL_KINDS, Census, Copy
+from stagewise.checkpoint.audit.census import Census, Copy
 from stagewise.checkpoint.audit.checks import RENUMBERED, collision, who
 from stagewise.checkpoint.audit.fingerprint import FINGERPRINT_BYTES
-from stagewise.checkpoint.state import Kind
+from stagewise.checkpoint.state import MODEL_KINDS, Kind
 from stagewise.errors import KeyCollisionError
 from stagewise.names import summarize_names
+
+_BY_RANK = "Pass state that differs by rank as per_rank, or under a key with the rank in it."
+_REMEDIES = {
+    Kind.PARAMETER: f"{RENUMBERED} If these ranks are replicas, they have drifted apart.",
+    Kind.BUFFER: f"Buffers may differ only between replicas of one stage. Keep them equal. {_BY_RANK}",
+    Kind.OPTIMIZER: "Replicas must reduce their gradients and step alike, and a parameter must have one optimizer.",
+    Kind.MODULE_STATE: f"A module's extra state must be equal on its replicas. {_BY_RANK}",
+    Kind.EXTRA: _BY_RANK,
+    Kind.PER_RANK: _BY_RANK,
+}
+"""By what differs, the likeliest cause of the rest first."""
 
 
 class Batch(NamedTuple):
@@ -61,15 +72,18 @@ class Plan:
     def check_agreement(self, fingerprints: Sequence[Sequence[bytes]]) -> KeyCollisionError | None:
         """``fingerprints`` has, for each rank, one string for each batch of its share."""
         names: dict[str, None] = {}
+        ranks: set[int] = set()
         for comparison in self._comparisons.values():
             versions = {fingerprints[rank][batch] for rank, batch in comparison.batches}
             if len(versions) == 1:
                 continue
+            first, ours = comparison.batches[0]
+            ranks |= {first, *(r for r, b in comparison.batches if fingerprints[r][b] != fingerprints[first][ours])}
             for index, name in enumerate(comparison.names):
                 span = slice(index * FINGERPRINT_BYTES, (index + 1) * FINGERPRINT_BYTES)
                 if len({version[span] for version in versions}) > 1:
                     names[name] = None
-        return self._disagreement(list(names)) if names else None
+        return self._disagreement(list(names), ranks) if names else None
 
     def _shards(self) -> list[tuple[str, list[Copy]]]:
         """Each shard to store, with its copies under any of its names."""
@@ -93,11 +107,11 @@ class Plan:
         census = self.census
         names = {(copy[0], census.claim(copy).name) for copy in copies if not census.claim(copy).twin_of}
         copies = [copy for copy in copies if (copy[0], census.claim(copy).twin_of) not in names]
-        if census.claim(copies[0]).kind is not Kind.BUFFER:
+        if any(census.claim(copy).kind is not Kind.BUFFER for copy in copies):
             return copies
         # Replicas of one stage may differ in their buffers, as in batch-norm statistics: the first one counts.
         first_replica: dict[frozenset[str], int] = {}
-        return [c for c in copies if first_replica.setdefault(census.model_names[census.holder(c)], c[0]) == c[0]]
+        return [c for c in copies if first_replica.setdefault(census.replica_mark[census.holder(c)], c[0]) == c[0]]
 
     def _compare(self, name: str, copies: list[Copy]) -> None:
         claims = self.census.claims
@@ -115,18 +129,16 @@ class Plan:
         self.shares[copy[0]].write.append(copy[1])
         self._load[copy[0]] += self.census.claim(copy).nbytes
 
-    def _disagreement(self, names: list[str]) -> KeyCollisionError:
-        census = self.census
-        aliases = [alias for alias, name in census.stored_as.items() if name in names]
-        if set(names) <= set(census.stored_as.values()):
-            copies = [copy for name in names + aliases for copy in census.holdings[name].copies]
+    def _disagreement(self, names: list[str], ranks: set[int]) -> KeyCollisionError:
+        census, differing = self.census, set(names)
+        if differing <= set(census.stored_as.values()):
+            aliases = [alias for alias, name in census.stored_as.items() if name in differing]
             return KeyCollisionError(
-                f"{who(copies)} hold different values for weights that are tied\n  {summarize_names(names + aliases)}\n"
+                f"{who(ranks)} hold different values for weights that are tied\n  {summarize_names(names + aliases)}\n"
                 "A tie is stored once. Keep the copies equal with TiedWeights: broadcast() after initializing, "
                 "and sum_gradients() before each optimizer step."
             )
-        firsts = [census.holdings[name].first for name in names]
-        if all(claim.kind is Kind.EXTRA for claim in firsts):
-            return collision(census, names, "different values", "Pass state that differs by rank as per_rank.")
-        remedy = f"{RENUMBERED} If these ranks are replicas, they have drifted apart."
-        return collision(census, names, "different tensors", remedy)
+        kinds = {census.holdings[name].first.kind for name in names}
+        kind = next(kind for kind in _REMEDIES if kind in kinds)
+        what = "different tensors" if any(census.holdings[n].first.dtype for n in names) else "different values"
+        return collision(census, names, what, _REMEDIES[kind], ranks)

@@ -1,0 +1,30 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import stagewise
+from tests.unit.checkpoint.models import assert_same, tensors_of
+
+PAGE = (Path(__file__).parents[3] / "docs" / "library.md").read_text()
+
+
+def run_examples():
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
+        exec(example, names)
+    return names
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Detected an existing checkpoint")
+def test_the_examples_train_and_then_resume(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = run_examples(), run_examples()
+    assert sorted(step.name for step in tmp_path.glob("out/run/step-*")) == ["step-20", "step-30"]
+    assert (first["resumed"], second["resumed"].step) == (None, 30)
+    assert_same(tensors_of(second["model"], second["optimizer"]), tensors_of(first["model"], first["optimizer"]))
+
+
+def test_the_page_explains_every_error():
+    errors = {name for name in stagewise.__all__ if name.endswith("Error")}
+    assert errors == set(re.findall(r"`(\w+Error)`", PAGE))
