@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Trains on several nodes. Submit it from the checkout, which all nodes must see, as they must the checkpoint folder:
+#
+#   CONFIG_FILE=train_configs/llama3_70b.toml sbatch --nodes 8 scripts/train.slurm [--section.key value ...]
+#
+#SBATCH --job-name=stagewise
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Ten minutes before the time limit, the job saves and exits.
+#SBATCH --signal=USR1@600
+set -euo pipefail
+
+nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+export PET_NNODES=$SLURM_JOB_NUM_NODES
+export PET_RDZV_BACKEND=c10d
+export PET_RDZV_ID=$SLURM_JOB_ID
+export PET_RDZV_ENDPOINT=${PET_RDZV_ENDPOINT:-${nodes%%$'\n'*}:29500}
+export PET_MAX_RESTARTS=${PET_MAX_RESTARTS:-3}
+srun ./run_llama_train.sh "$@"
