@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
-from stagewise.errors import StagewiseError
+from stagewise.errors import LostRankError, StagewiseError
 from stagewise.names import fold_numbers
 
 T = TypeVar("T")
@@ -139,7 +139,7 @@ def lost_contact_as_error() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise StagewiseError(
+        raise LostRankError(
             "lost contact with another rank: it died, or did not make the same call in time. "
             f"Committed checkpoints are intact; launch again to resume. ({str(error).splitlines()[0]})"
         ) from error

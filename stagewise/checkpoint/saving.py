@@ -1,6 +1,5 @@
 """A save, from named state to a committed folder: audit, snapshot, write, commit."""
 
-import contextlib
 import functools
 import json
 import threading
@@ -22,7 +21,7 @@ from stagewise.checkpoint.rescue import refuse_with_rescue
 from stagewise.checkpoint.state import Item, Models, Optimizers, collect
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.writer import AuditedPlanReplay, CommittingWriter
-from stagewise.errors import ConfigError, IncompleteCheckpointError, KeyCollisionError, StagewiseError, StorageError
+from stagewise.errors import ConfigError, IncompleteCheckpointError, KeyCollisionError, StagewiseError
 from stagewise.names import format_bytes
 from stagewise.pipeline.layout import Layout
 
@@ -75,10 +74,9 @@ class Saver:
             with calling_dcp(ranks.size):
                 planner, alone = AuditedPlanReplay(pieces), ranks.size == 1
                 outcome = dcp.save({}, storage_writer=writer, planner=planner, process_group=ranks.group, no_dist=alone)
-        except StagewiseError:
+        except StagewiseError as error:
             if ranks.rank == 0 and contents.save_id:
-                with contextlib.suppress(StorageError):  # If the storage is down, the next save clears up.
-                    commit.discard(store)
+                commit.abandon(store, contents.save_id, error)
             raise
         self._frozen = writer.frozen
         tensors, bytes_per_rank = outcome.storage_data
