@@ -1,0 +1,43 @@
+"""The ``stagewise`` command: arguments and rendering. Torch is imported only once a command runs."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from stagewise.cli import checking, converting, repairing
+
+app = typer.Typer(
+    name="stagewise",
+    help="See, prove, mend and convert PyTorch distributed checkpoints, with no GPU and no process group.\n\n"
+    "Paths may be fsspec URLs. The exit status is 0 when all is well, 1 on a finding and 2 on wrong use.",
+    epilog="\b\nExamples:\n"
+    "  stagewise inspect outputs/checkpoint\n"
+    "  stagewise verify outputs/checkpoint/step-100 --against config.json\n"
+    "  stagewise export outputs/checkpoint/step-100 my-model",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command("inspect", short_help="Show what a checkpoint or a run's folder holds.")(checking.inspect)
+app.command("verify", short_help="Check that a checkpoint is whole and undamaged.")(checking.verify)
+app.command("diff", short_help="Compare two checkpoints of any layouts.")(checking.diff)
+app.command("repair", short_help="Join stages that were each numbered from 0.")(repairing.repair)
+app.command("export", short_help="Write a Hugging Face model or one torch.save file.")(converting.export)
+app.command("import", short_help="Make a checkpoint of a Hugging Face model.")(converting.import_)
+app.command(
+    "plan",
+    short_help="Show a job's stages, memory and checkpoint size.",
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)(converting.plan)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    # The work is I/O and single passes over small slabs, which torch's spinning threads only slow down.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    app(args=arguments, prog_name="stagewise")
+    sys.exit(0)

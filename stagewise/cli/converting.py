@@ -1,0 +1,138 @@
+"""The commands that may need a torchtitan model: ``export``, ``import`` and ``plan``."""
+
+import re
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stagewise.cli import reports
+from stagewise.cli.terminal import AsJson, errors_as_one_line, print_json, progress_bar
+from stagewise.errors import ConfigError
+
+if TYPE_CHECKING:
+    import torch
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+class Format(StrEnum):
+    HF = "hf"
+    TORCH = "torch"
+
+
+Dtype = Annotated[
+    Precision | None, typer.Option(help="Convert floating-point weights. By default they stay as stored.")
+]
+
+
+def export(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder, or a new file that ends in .pt.")],
+    form: Annotated[Format | None, typer.Option("--format", help="By default, OUT's ending decides.")] = None,
+    dtype: Dtype = None,
+    config: Annotated[
+        str | None, typer.Option(help="A job's TOML or a config.json, if the checkpoint does not record its model.")
+    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer's path or Hub name, if not the job's.")] = None,
+    shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="The largest shard.  [default: 5GB]")] = None,
+    all_state: Annotated[
+        bool, typer.Option("--all-state", help="Put all state in the file, not only weights.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a checkpoint's weights as a Hugging Face model, with config and tokenizer, or as one torch.save file.
+
+    \b
+    Examples:
+      stagewise export outputs/checkpoint/step-100 my-model --dtype bfloat16
+      stagewise export old-run/step-500 my-model --config train_configs/llama3_8b.toml
+      stagewise export outputs/checkpoint/step-100 weights.pt
+    """
+    from stagewise.checkpoint.format.contents import Role
+    from stagewise.tools.export import export_to_file
+    from stagewise.tools.paths import TORCH_SUFFIXES, open_checkpoint, unused_folder
+
+    with errors_as_one_line(as_json), progress_bar("Exporting") as progress:
+        if form is Format.TORCH or (form is None and out.endswith(TORCH_SUFFIXES)):
+            if config or tokenizer or shard_size:
+                raise ConfigError("--config, --tokenizer and --shard-size are for Hugging Face's format only.")
+            roles = list(Role) if all_state else [Role.MODEL]
+            written = export_to_file(path, out, dtype=_dtype(dtype), roles=roles, progress=progress)
+        elif all_state:
+            raise ConfigError("Hugging Face's format holds weights only. For --all-state, end OUT with .pt.")
+        else:
+            shard_bytes = _size(shard_size or "5GB")
+            with open_checkpoint(path) as stored:
+                unused_folder(out, stored.store)
+            from torchtitan.stagewise.huggingface import export_to_hf
+
+            written = export_to_hf(
+                path,
+                out,
+                dtype=_dtype(dtype),
+                config=config,
+                tokenizer=tokenizer,
+                shard_bytes=shard_bytes,
+                progress=progress,
+            )
+    (print_json if as_json else reports.show_written)(written)
+
+
+def import_(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder.")],
+    dtype: Dtype = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a checkpoint of a Llama, Mistral or Qwen3 model, for checkpoint.initial_load_path under any layout.
+
+    \b
+    Examples:
+      stagewise import HuggingFaceTB/SmolLM2-135M-Instruct pretrained
+      stagewise import ./Meta-Llama-3-8B s3://bucket/llama3-8b
+    """
+    from torchtitan.stagewise.huggingface import import_from_hf
+
+    with errors_as_one_line(as_json), progress_bar("Importing") as progress:
+        written = import_from_hf(model, out, dtype=_dtype(dtype), progress=progress)
+    (print_json if as_json else reports.show_written)(written)
+
+
+def plan(
+    context: typer.Context,
+    config: Annotated[str, typer.Argument(metavar="CONFIG [--section.key value]...", help="A job's TOML file.")],
+    ranks: Annotated[int | None, typer.Option(min=1, help="All ranks. By default, the fewest that run it.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a job's stages, the state's memory on each rank and the size of its checkpoints. Nothing is allocated.
+
+    \b
+    Examples:
+      stagewise plan train_configs/llama3_8b.toml
+      stagewise plan train_configs/llama3_70b.toml --ranks 1024 --model.flavor 405B
+    """
+    from torchtitan.stagewise.estimate import estimate_job
+
+    with errors_as_one_line(as_json):
+        estimate = estimate_job(config, context.args, ranks)
+    (print_json if as_json else reports.show_estimate)(estimate)
+
+
+def _dtype(precision: Precision | None) -> "torch.dtype | None":
+    import torch
+
+    return getattr(torch, precision) if precision else None
+
+
+def _size(written: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?((?:[kmg]i?)?)b?", written.strip().lower())
+    if not found or not float(found[1]):
+        raise ConfigError(f"--shard-size takes a size such as 500MB or 5GB, not {written!r}.")
+    return int(float(found[1]) * _UNITS[found[2]])

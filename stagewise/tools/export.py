@@ -1,0 +1,197 @@
+"""A checkpoint as one ``torch.save`` file, written a tensor at a time."""
+
+import io
+import pickle
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from stagewise.checkpoint.format.contents import Contents, Role, Shape
+from stagewise.checkpoint.state import is_dense
+from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.storage.store import Sink
+from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.errors import ConfigError, IncompleteCheckpointError
+from stagewise.tools.paths import is_file, locate_file, open_checkpoint, require_outside, whole_file
+from stagewise.tools.progress import Meter, Progress
+from stagewise.tools.tensors import read_tensor, slabs
+from stagewise.tools.verify import name_findings
+
+
+@dataclass(frozen=True)
+class Written:
+    """What a conversion wrote."""
+
+    path: str
+    tensors: int
+    bytes: int
+    files: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class _Deferred:
+    """Is pickled as a tensor, whose bytes follow later."""
+
+    dtype: torch.dtype
+    shape: Shape
+    read: Callable[[], torch.Tensor]
+
+
+def export_to_file(
+    checkpoint: PathLike | Store,
+    out: PathLike,
+    *,
+    dtype: torch.dtype | None = None,
+    roles: Iterable[Role] = (Role.MODEL,),
+    progress: Progress | None = None,
+) -> Written:
+    """Write the state of ``roles``, nested as it was saved. ``dtype`` applies to floating-point weights."""
+    folder, name = locate_file(out)
+    with open_checkpoint(checkpoint) as stored:
+        target = open_store(out)
+        require_outside(target, stored.store)
+        if is_file(target) or target.names():
+            raise ConfigError(f"{target} already exists, and nothing is written over. Choose another name.")
+        require_whole(stored)
+        names = [name for role in roles for name in stored.contents.names(role)]
+        if not names:
+            raise ConfigError(f"{stored.store} holds no weights. Pass --all-state to export what it does hold.")
+        state = _nested(stored.contents, _placeholders(stored, names, dtype))
+        folder.make()
+        with whole_file(folder, name) as sink:
+            count = _write_archive(sink, state, progress)
+    return Written(str(target), count, folder.size(name) or 0, [name])
+
+
+def require_whole(stored: StoredCheckpoint) -> None:
+    """An export would hide that a checkpoint has lost tensors, so it stops here."""
+    for finding in name_findings(stored.contents, None):
+        if finding.certain:
+            raise IncompleteCheckpointError(f"{stored.store} was not exported. {finding.message}")
+
+
+def _placeholders(stored: StoredCheckpoint, names: list[str], dtype: torch.dtype | None) -> dict[str, Any]:
+    tied: dict[object, _Deferred] = {}
+    values = {}
+    for name in names:
+        entry = stored.contents.entries[name]
+        if entry.dtype is None:
+            values[name] = stored.read(name)
+            continue
+        wanted = dtype if dtype and entry.role is Role.MODEL and entry.dtype.is_floating_point else entry.dtype
+        values[name] = tied.setdefault(
+            entry.chunks, _Deferred(wanted, entry.shape, partial(_read, stored, name, wanted))
+        )
+    return values
+
+
+def _read(stored: StoredCheckpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
+    entry = stored.contents.entries[name]
+    if dtype == entry.dtype:
+        return read_tensor(stored, name)
+    tensor = torch.empty(entry.shape, dtype=dtype)
+    for region, slab in slabs(stored, name):
+        tensor[region] = slab
+    return tensor
+
+
+def _nested(contents: Contents, values: dict[str, Any]) -> dict[Any, Any]:
+    root: dict[Any, Any] = {}
+    for name, value in values.items():
+        *parents, last = contents.path_of(name)
+        level = root
+        for key in parents:
+            level = level.setdefault(key, {})
+        level[last] = value
+    return {key: _with_lists(value, values) for key, value in root.items()}
+
+
+def _with_lists(level: Any, leaves: dict[str, Any]) -> Any:
+    """In DCP's paths a number is a position in a list; the keys of a dict are always strings."""
+    if type(level) is not dict or any(level is leaf for leaf in leaves.values() if type(leaf) is dict):
+        return level
+    if level and all(isinstance(key, int) for key in level):
+        return [_with_lists(level.get(position), leaves) for position in range(max(level) + 1)]
+    return {key: _with_lists(value, leaves) for key, value in level.items()}
+
+
+def _write_archive(sink: Sink, state: dict[Any, Any], progress: Progress | None) -> int:
+    """``torch.save`` wants every tensor in memory at once, so its two steps are taken here one after the other."""
+    index = io.BytesIO()
+    pickler = _Pickler(index)
+    pickler.dump(state)
+    failsafe = _FirstError(sink)
+    archive = torch._C.PyTorchFileWriter(failsafe)  # type: ignore[call-overload]
+    meter = Meter(sum(record.nbytes for record in pickler.records), progress)
+    try:
+        archive.write_record("data.pkl", index.getvalue(), index.tell())
+        archive.write_record("byteorder", sys.byteorder, len(sys.byteorder))
+        for record in pickler.records:
+            tensor = record.read()
+            if not tensor.is_contiguous() or tensor.storage_offset() or tensor.is_conj() or tensor.is_neg():
+                tensor = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+            archive.write_record(f"data/{record.key}", tensor.untyped_storage(), record.nbytes)
+            del tensor
+            failsafe.check()
+            meter.advance(record.nbytes)
+    finally:
+        archive.write_end_of_file()
+    failsafe.check()
+    return len(pickler.records)
+
+
+@dataclass(frozen=True)
+class _Record:
+    key: int
+    nbytes: int
+    read: Callable[[], torch.Tensor]
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=torch.serialization.DEFAULT_PROTOCOL)
+        self.records: list[_Record] = []
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, _Record):
+            return "storage", torch.UntypedStorage, str(value.key), "cpu", value.nbytes
+        if torch.is_storage(value):
+            raise ConfigError(
+                "a sparse or quantized value cannot be exported. Load the checkpoint and save it instead."
+            )
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_dense(value):  # Inside a value that DCP stored whole.
+            value = _Deferred(value.dtype, tuple(value.shape), value.detach)
+        if not isinstance(value, _Deferred):
+            return NotImplemented
+        form = torch.empty(value.shape, dtype=value.dtype, device="meta")
+        self.records.append(_Record(len(self.records), form.nbytes, value.read))
+        arguments = (self.records[-1], 0, value.shape, form.stride(), False, OrderedDict(), value.dtype)
+        return torch._utils._rebuild_tensor_v3, arguments
+
+
+class _FirstError:
+    """An exception that passes through torch's zip writer loses its message and leaves the writer unable to close."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._error: BaseException | None = None
+
+    def write(self, data: bytes | memoryview) -> None:
+        try:
+            if self._error is None:
+                self._sink.write(data)
+        except BaseException as error:
+            self._error = error
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error

@@ -1,0 +1,50 @@
+"""What a check reports, and the checks of a checkpoint's files that read no data."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from stagewise.checkpoint.format.contents import Contents, covers_once
+from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.names import natural_key, printable, summarize_names
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    """A word for scripts, such as ``missing`` or ``checksum``."""
+    message: str
+    names: tuple[str, ...] = ()
+    """Every name concerned. The message only sums them up."""
+    certain: bool = True
+    """If false, a sound checkpoint can look like this too, and it is only a warning."""
+
+
+def about(kind: str, names: Iterable[str], message: str, certain: bool = True) -> Finding:
+    """A finding whose message has the summary of ``names`` in place of its first ``{}``."""
+    ordered = tuple(sorted(names, key=natural_key))
+    return Finding(kind, message.replace("{}", summarize_names(ordered), 1), ordered, certain)
+
+
+def file_findings(stored: StoredCheckpoint) -> Iterator[Finding]:
+    """Data files that are missing or too short, with the names that are lost with each."""
+    for file, needed in sorted(stored.contents.file_lengths().items()):
+        length = stored.store.size(file)
+        if length is None or length < needed:
+            lost = [
+                name
+                for name, entry in stored.contents.entries.items()
+                if any(chunk.file == file and chunk.offset + chunk.length > (length or 0) for chunk in entry.chunks)
+            ]
+            problem = "is missing" if length is None else f"is cut short at {length:,} of {needed:,} bytes"
+            message = f"{printable(file)} {problem}, which loses {summarize_names(lost)}. Restore it from a copy."
+            yield Finding("file", message, tuple(lost))
+
+
+def coverage_findings(contents: Contents) -> Iterator[Finding]:
+    torn = [
+        name
+        for name, entry in contents.entries.items()
+        if entry.dtype and not covers_once(entry.shape, ((chunk.offsets, chunk.sizes) for chunk in entry.chunks))
+    ]
+    if torn:
+        yield about("coverage", torn, "The shards of {} overlap or leave gaps: not every rank's part was saved.")

@@ -1,0 +1,212 @@
+"""What a checkpoint or a run's folder holds, from its index alone. No tensor is read."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stagewise.checkpoint.folder import RunFolder
+from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.format.contents import Contents, Entry, Role, Shape
+from stagewise.checkpoint.storage import PathLike, Store
+from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
+from stagewise.names import fold_names, natural_key, split_at_layer, summarize_names
+from stagewise.tools.findings import Finding, coverage_findings, file_findings
+from stagewise.tools.naming import split_optimizer_name, stage_prefix, without_stage_prefix
+from stagewise.tools.paths import open_checkpoint
+from stagewise.tools.signs import writer_of
+from stagewise.tools.tensors import dtype_name
+from stagewise.tools.verify import name_findings
+
+_STEP = re.compile(r"step[-_]([0-9]{1,18})")
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    role: str
+    dtype: str
+    shape: Shape | None
+    bytes: int
+    shards: int
+
+
+@dataclass(frozen=True)
+class StageRow:
+    index: int | None
+    rank: int
+    modules: list[str]
+    weight_bytes: int
+    optimizer_bytes: int
+
+
+@dataclass(frozen=True)
+class State:
+    """One kind of state, such as the optimizer's."""
+
+    entries: int
+    bytes: int
+    summary: str
+
+
+@dataclass(frozen=True)
+class Overview:
+    path: str
+    step: int | None
+    format_version: int | None
+    bytes: int
+    files: int
+    parameters: int
+    dtypes: dict[str, int]
+    degrees: Mapping[str, int]
+    details: Mapping[str, Any]
+    stages_from: str | None
+    """``layout``, or for a checkpoint without one what stands in for it: ``prefixes`` or ``files``."""
+    stages: list[StageRow]
+    ties: tuple[tuple[str, ...], ...]
+    state: dict[str, State]
+    findings: list[Finding]
+    keys: list[Key]
+
+
+@dataclass(frozen=True)
+class StepRow:
+    step: int
+    health: str
+    """``ok``, ``damaged``, ``incomplete``, ``unfinished`` or ``unsupported``."""
+    bytes: int | None = None
+    state: tuple[str, ...] = ()
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class RunOverview:
+    path: str
+    steps: list[StepRow]
+    resume: int | None
+    """The step that a resume would try first, if the job could resume at all."""
+    set_aside: list[str]
+
+
+def inspect_checkpoint(path: PathLike | Store) -> Overview:
+    with open_checkpoint(path) as stored:
+        contents = stored.contents
+        findings = [*file_findings(stored), *coverage_findings(contents), *name_findings(contents, None)]
+        step = _step_of(stored)
+    unique = _stored_once(contents, contents.entries)
+    dtypes: Counter[str] = Counter()
+    for entry in unique:
+        if entry.dtype:
+            dtypes[dtype_name(entry.dtype)] += entry.nbytes
+    stages_from, stages = _stage_rows(contents)
+    return Overview(
+        path=str(stored.store),
+        step=step,
+        format_version=contents.format_version,
+        bytes=sum(contents.file_lengths().values()),
+        files=len(contents.file_lengths()),
+        parameters=sum(e.nbytes // e.dtype.itemsize for e in unique if e.dtype and e.role is Role.MODEL),
+        dtypes=dict(dtypes.most_common()),
+        degrees=contents.degrees,
+        details=contents.details,
+        stages_from=stages_from,
+        stages=stages,
+        ties=contents.ties,
+        state={role.value: _state(contents, role) for role in Role if contents.names(role)},
+        findings=findings,
+        keys=[_key(name, contents.entries[name]) for name in sorted(contents.entries, key=natural_key)],
+    )
+
+
+def inspect_run(run: RunFolder) -> RunOverview:
+    rows = [_step_row(run.step(step), step) for step in run.step_folders()]
+    # As in a resume: damage leads to an older step, and any other refusal stops the job.
+    newest = next((row for row in reversed(rows) if row.health not in ("damaged", "unfinished")), None)
+    aside = sorted((name for name in run.store.names() if re.match(r"step_[0-9]+\.", name)), key=natural_key)
+    return RunOverview(str(run.store), rows, newest.step if newest and newest.health == "ok" else None, aside)
+
+
+def _step_row(store: Store, step: int) -> StepRow:
+    if not commit.holds_checkpoint(store):
+        return StepRow(step, "unfinished", problem="The save was never committed.")
+    try:
+        with StoredCheckpoint(store) as stored:
+            contents = stored.contents
+            damage = [*file_findings(stored), *coverage_findings(contents)]
+    except CorruptCheckpointError as error:
+        return StepRow(step, "damaged", problem=str(error))
+    except UnsupportedCheckpointError as error:
+        return StepRow(step, "unsupported", problem=str(error))
+    problems = damage or [finding for finding in name_findings(contents, None) if finding.certain]
+    health = "damaged" if damage else "incomplete" if problems else "ok"
+    state = tuple(role.value for role in Role if contents.names(role))
+    return StepRow(step, health, sum(contents.file_lengths().values()), state, problems[0].message if problems else "")
+
+
+def _step_of(stored: StoredCheckpoint) -> int | None:
+    step = stored.contents.details.get("step")
+    if step is None and (entry := stored.contents.entries.get("step")) and entry.dtype is None:
+        try:
+            step = stored.read("step")
+        except (CorruptCheckpointError, UnsupportedCheckpointError):
+            step = None
+    if isinstance(step, int):
+        return step
+    return int(found[1]) if (found := _STEP.match(stored.store.name)) else None
+
+
+def _key(name: str, entry: Entry) -> Key:
+    shape = entry.shape if entry.dtype else None
+    return Key(name, entry.role.value, dtype_name(entry.dtype), shape, entry.nbytes, len(entry.chunks))
+
+
+def _stored_once(contents: Contents, names: Iterable[str]) -> list[Entry]:
+    return list({contents.entries[name].chunks: contents.entries[name] for name in names}.values())
+
+
+def _size(contents: Contents, names: Iterable[str]) -> int:
+    return sum(entry.nbytes for entry in _stored_once(contents, names))
+
+
+def _state(contents: Contents, role: Role) -> State:
+    names = contents.names(role)
+    if role is Role.MODEL:
+        shown = set(_modules(names))
+    elif role is Role.OPTIMIZER:
+        cuts = [cut for name in names if (cut := split_optimizer_name(name))]
+        shown = {cut.slot[1:] if cut.table == "state" else "hyperparameters" for cut in cuts} or set(names)
+    else:
+        depth = 2 if role is Role.PER_RANK else 0
+        shown = {str((contents.path_of(name)[depth:] or (name,))[0]) for name in names}
+    return State(len(names), _size(contents, names), summarize_names(shown, limit=8))
+
+
+def _modules(names: Iterable[str]) -> list[str]:
+    """``layers.{0..15}`` and ``norm`` for the keys in them."""
+    modules = (f"{cut[0]}{cut[1]}" if (cut := split_at_layer(n)) else n.rpartition(".")[0] or n for n in names)
+    return fold_names(modules)
+
+
+def _stage_rows(contents: Contents) -> tuple[str | None, list[StageRow]]:
+    def row(index: int | None, rank: int, names: list[str], modules: list[str] | None = None) -> StageRow:
+        weights = [name for name in names if contents.entries[name].role is Role.MODEL]
+        optimizer = [name for name in names if contents.entries[name].role is Role.OPTIMIZER]
+        modules = modules or _modules(map(without_stage_prefix, weights))
+        return StageRow(index, rank, modules, _size(contents, weights), _size(contents, optimizer))
+
+    groups: dict[int | None, list[str]] = {}
+    if layout := contents.layout:
+        for name, entry in contents.entries.items():
+            cut = split_optimizer_name(name) if entry.role is Role.OPTIMIZER else None
+            owner = layout.owner(cut.parameter if cut else name)
+            groups.setdefault(owner.index if owner else None, []).append(name)
+        return "layout", [row(s.index, s.rank, groups.get(s.index, []), fold_names(s.modules)) for s in layout.stages]
+    prefixed = any(stage_prefix(name) is not None for name in contents.entries)
+    for name, entry in contents.entries.items():
+        groups.setdefault(stage_prefix(name) if prefixed else writer_of(entry), []).append(name)
+    if not prefixed and (None in groups or len(groups) < 2):
+        return None, []
+    ranks = sorted(rank for rank in groups if rank is not None)
+    return "prefixes" if prefixed else "files", [row(None, rank, groups[rank]) for rank in ranks]

@@ -1,0 +1,86 @@
+"""A Hugging Face ``config.json``, read without ``transformers``."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.errors import ConfigError
+from stagewise.names import printable
+from stagewise.tools.paths import is_file, locate_file
+
+CONFIG_FILE = "config.json"
+_LARGEST_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Settings with checked types. A default applies where a key is absent or null."""
+
+    where: str
+    values: dict[str, Any]
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 2**31 or value % 1:
+            raise self.invalid(key, "a positive whole number")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
+            raise self.invalid(key, "a positive number")
+        return float(value)
+
+    def switch(self, key: str, default: bool = False) -> bool:
+        if not isinstance(value := self._get(key, default), bool):
+            raise self.invalid(key, "true or false")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        if not isinstance(value := self._get(key, default), str):
+            raise self.invalid(key, "a string")
+        return value
+
+    def section(self, key: str) -> "ModelConfig":
+        if not isinstance(value := self._get(key, {}), dict):
+            raise self.invalid(key, "an object")
+        return ModelConfig(f"{key} in {self.where}", value)
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def invalid(self, key: str, wanted: str) -> ConfigError:
+        found = printable(json.dumps(self.values[key]))[:80]
+        return ConfigError(f'{self.where} has "{key}": {found}. It must be {wanted}.')
+
+    def _get(self, key: str, default: object) -> Any:
+        if not self.has(key) and default is None:
+            raise ConfigError(f'{self.where} has no "{key}". Give the {CONFIG_FILE} of a Hugging Face language model.')
+        return self.values[key] if self.has(key) else default
+
+
+def read_model_config(path: PathLike) -> ModelConfig:
+    """Read the file at ``path``, or the ``config.json`` in that folder."""
+    store = open_store(path)
+    folder, name = locate_file(path) if is_file(store) else (store, CONFIG_FILE)
+    values = read_json(folder, name)
+    if values is None:
+        problem = f"has no {CONFIG_FILE}" if store.names() else "does not exist or is empty"
+        raise ConfigError(f"{store} {problem}. Give a model's {CONFIG_FILE}, or the folder that holds it.")
+    return ModelConfig(f"{folder}/{name}", values)
+
+
+def read_json(folder: Store, name: str) -> dict[str, Any] | None:
+    """A JSON object in any Unicode encoding, or ``None`` if there is no such file."""
+    size = folder.size(name)
+    if size is None:
+        return None
+    try:
+        values = json.loads(folder.read(name) or b"") if size <= _LARGEST_BYTES else None
+    except (ValueError, RecursionError) as error:
+        reason = printable(str(error))
+        raise ConfigError(f"{folder}/{name} is not valid JSON ({reason}). Correct it, or fetch it again.") from None
+    if not isinstance(values, dict):
+        raise ConfigError(f"{folder}/{name} is not a JSON object of settings. Give the model's own file.")
+    return values

@@ -1,0 +1,116 @@
+"""The paths that users give: what is at one, and writing to one without harming what is there."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from stagewise.checkpoint.folder import RunFolder
+from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
+from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Sink, location_of
+from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.errors import CheckpointNotFoundError, ConfigError
+
+RESCUE_PART = re.compile(r"rank-([0-9]+)\.part-([0-9]+)")
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+
+
+def open_checkpoint(path: PathLike | Store) -> StoredCheckpoint:
+    """Open a checkpoint, or say in one line what is at ``path`` instead."""
+    store = open_store(path)
+    if not commit.holds_checkpoint(store):
+        raise CheckpointNotFoundError(f"{store} {what_instead(store)}")
+    return StoredCheckpoint(store)
+
+
+def find_run(path: PathLike | Store) -> RunFolder | None:
+    """The folder of steps that ``path`` is, or that it holds as a job's dump folder does."""
+    store = open_store(path)
+    if commit.holds_checkpoint(store):
+        return None
+    return next((run for run in map(RunFolder, (store, store.child("checkpoint"))) if run.step_folders()), None)
+
+
+def what_instead(store: Store) -> str:
+    """The rest of a sentence about a path that holds no checkpoint."""
+    wanted = "Give the folder of one step, such as outputs/checkpoint/step-100."
+    if is_file(store):
+        return f"is a single file, and a checkpoint is a folder. {wanted}"
+    names = store.names()
+    if not names:
+        if not isinstance(store, LocalStore):
+            return f"does not exist or is empty. {wanted}"
+        return f"{'is empty' if store.path.is_dir() else 'does not exist'}. {wanted}"
+    if commit.MARKER in names:
+        return "holds a save that never finished. Use an earlier checkpoint."
+    if run := find_run(store):
+        return f"is a run's folder. Give one of its steps, such as {run.step((run.steps() or run.step_folders())[-1])}."
+    if any(map(RESCUE_PART.fullmatch, names)):
+        return "is a rescue folder. Make a checkpoint of it with `stagewise repair`."
+    if any(name.endswith(".safetensors") for name in names):
+        return "is a Hugging Face model, not a checkpoint. Convert it with `stagewise import`."
+    if any(name.endswith(TORCH_SUFFIXES) for name in names):
+        return "holds torch.save files, not a checkpoint. If each is a stage, join them with `stagewise repair`."
+    return f"is not a checkpoint: it has no {commit.METADATA}. {wanted}"
+
+
+def locate_file(path: PathLike) -> tuple[Store, str]:
+    """The folder that a file is or would be in, and its name there."""
+    folder, slash, name = location_of(path).rstrip("/").rpartition("/")
+    if folder.endswith(":/"):
+        folder += "/"
+    return open_store(folder or slash or "."), name
+
+
+def is_file(store: Store) -> bool:
+    return store.size("") is not None
+
+
+def unused_folder(path: PathLike | Store, *inputs: Store) -> Store:
+    """The store for a command's output, which must be new or empty and lie in none of its inputs."""
+    store = open_store(path)
+    require_outside(store, *inputs)
+    names = store.names()
+    # What a killed command left is no reason to refuse its second try.
+    unfinished = commit.MARKER in names and not commit.holds_checkpoint(store)
+    if is_file(store) or (names and not unfinished):
+        raise ConfigError(f"{store} already exists, and nothing is written over. Choose a new folder, or delete it.")
+    return store
+
+
+def require_outside(output: Store, *inputs: Store) -> None:
+    for source in inputs:
+        if f"{_resolved(output)}/".startswith(f"{_resolved(source)}/"):
+            raise ConfigError(f"{output} lies in the input {source}, which is never changed. Write it somewhere else.")
+
+
+@contextlib.contextmanager
+def whole_file(store: Store, name: str) -> Iterator[Sink]:
+    """Write a large file that has its name only once it is complete."""
+    local = isinstance(store, LocalStore)
+    draft = TEMPORARY_PREFIX + name if local else name  # An object store shows an upload only when it ends.
+    try:
+        with contextlib.ExitStack() as open_file:
+            yield _ExplainingSink(
+                store, name, store.attempt("write", name, lambda: open_file.enter_context(store.create(draft)))
+            )
+            store.attempt("write", name, open_file.close, delays=())
+        if isinstance(store, LocalStore):
+            store.attempt("write", name, lambda: os.replace(store.path / draft, store.path / name))
+    except BaseException:
+        store.delete(draft)
+        raise
+
+
+class _ExplainingSink:
+    def __init__(self, store: Store, name: str, sink: Sink) -> None:
+        self._store, self._name, self._sink = store, name, sink
+
+    def write(self, data: bytes | memoryview) -> int:
+        self._store.attempt("write", self._name, lambda: self._sink.write(data), delays=())
+        return len(data)
+
+
+def _resolved(store: Store) -> str:
+    return str(store.path.resolve()) if isinstance(store, LocalStore) else str(store)

@@ -1,0 +1,198 @@
+"""Planning a repair from names, and writing the new checkpoint."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from stagewise.checkpoint.builder import build_checkpoint
+from stagewise.checkpoint.format.contents import PER_RANK_KEY, Contents, Entry, Role
+from stagewise.checkpoint.storage import Store
+from stagewise.errors import ConfigError, IncompleteCheckpointError
+from stagewise.names import natural_key, printable, split_at_layer, summarize_names
+from stagewise.tools.export import Written
+from stagewise.tools.naming import layer_lists, matches, split_optimizer_name
+from stagewise.tools.progress import Meter, Progress
+from stagewise.tools.reference import Reference
+from stagewise.tools.repair import order
+from stagewise.tools.repair.optimizer import MEMBER_LISTS, follow_parameters
+from stagewise.tools.repair.parts import Part, Source, Value
+from stagewise.tools.repair.renumber import Span, colliding_lists, describe, new_name, renumber
+from stagewise.tools.verify import name_findings
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the input cannot tell."""
+
+    order: Sequence[str] = ()
+    placement: str | None = None
+    stages_per_rank: int = 1
+    """For a rank that numbered its layers from 0 through all its stages."""
+    layers: Sequence[int] = ()
+    drop: Sequence[str] = ()
+    take: Mapping[str, str] = field(default_factory=dict)
+    """For a pattern of names that several stages hold, the stage whose copy counts."""
+    weights_only: bool = False
+    against: Reference | None = None
+
+
+@dataclass(frozen=True)
+class StageMapping:
+    stage: int
+    source: str
+    old_layers: str
+    new_layers: str
+    kept: str
+
+
+@dataclass(frozen=True)
+class RepairPlan:
+    source: Source
+    stages: list[StageMapping]
+    values: dict[str, Value]
+    renamed: dict[str, dict[str, str]]
+    """For each part, its weights' old and new names."""
+    notes: list[str]
+
+
+def plan_repair(source: Source, choices: Choices | None = None) -> RepairPlan:
+    """Find every entry's true name, or raise. Only entries that several stages hold are read, to compare them."""
+    choices, notes = choices or Choices(), list(source.notes)
+    dropped = [order.find_part(source.parts, word) for word in choices.drop]
+    parts = [part for part in source.parts if part not in dropped]
+    if not parts:
+        raise ConfigError(f"no stage of {source.where} is left to repair. Drop fewer.")
+    heads = colliding_lists(parts)
+    spans = renumber(_stages(source, parts, choices), heads, choices.layers) if heads else _as_they_are(parts)
+    copies: dict[str, list[tuple[Part | None, Value, str]]] = {}
+    renamed = {}
+    for part in {span.part.label: span.part for span in spans}.values():
+        rename = partial(new_name, numbers={k: n for s in spans if s.part is part for k, n in s.numbers.items()})
+        renamed[part.label] = {name: rename(name) for name in part.names(Role.MODEL)}
+        entries = [(part.values[old].renamed(new), new) for old, new in renamed[part.label].items()]
+        for value, weight in entries + ([] if choices.weights_only else [*follow_parameters(part, rename, notes)]):
+            copies.setdefault(value.name, []).append((part, value, weight))
+    for value in _unassigned(source, heads, choices):
+        copies.setdefault(value.name, []).append((None, value, value.name))
+    values = {name: _one_copy(held, parts, choices.take) for name, held in copies.items()}
+    values |= {} if choices.weights_only else _extras(source, notes)
+    entries_after = {name: Entry(value.role, value.dtype, value.shape, ()) for name, value in values.items()}
+    found = name_findings(Contents(entries_after, format_version=0), choices.against)
+    if lost := [finding.message for finding in found if finding.certain]:
+        raise IncompleteCheckpointError(f"{source.where} cannot be mended. {' '.join(lost)}")
+    return RepairPlan(source, _mappings(spans), values, renamed, notes + [finding.message for finding in found])
+
+
+def write_repair(plan: RepairPlan, out: Store, progress: Progress | None = None) -> Written:
+    sizes = {name: math.prod(v.shape) * v.dtype.itemsize for name, v in plan.values.items() if v.dtype}
+    meter, first_name = Meter(sum(sizes.values()), progress), {}
+    details = {"repaired_from": [stage.source for stage in plan.stages]}
+    with build_checkpoint(out, details=details) as builder:
+        builder.contents.world_size = plan.source.world_size
+        for name, value in plan.values.items():
+            shared = value.identity is not None and sizes.get(name)
+            if shared and (first := first_name.setdefault((value.role, value.identity), name)) != name:
+                builder.tie(name, first)
+                builder.contents.entries[name] = builder.contents.entries[name]._replace(path=value.path)
+            else:
+                builder.add(name, value.read(), value.role, value.path if len(value.path) > 1 else ())
+            meter.advance(sizes.get(name, 0))
+    files = builder.contents.file_lengths()
+    return Written(str(out), len(sizes), sum(files.values()), list(files))
+
+
+def _stages(source: Source, parts: list[Part], choices: Choices) -> list[Part]:
+    """The part that each stage comes from, in pipeline order."""
+    if choices.placement not in (None, *order.PLACEMENTS) or choices.stages_per_rank < 1:
+        raise ConfigError("the placement must be loop or v, and a rank must hold at least one stage.")
+    if choices.order:
+        stages = order.given_order(parts, choices.order)
+    else:
+        stages = order.labelled_order(source, parts, choices.placement)
+    one_part_a_rank = len({part.numbers[:1] or part.label for part in parts}) == len(parts)
+    if choices.stages_per_rank > 1:
+        stages = [
+            stages[rank] for rank, _ in order.deal(len(stages), choices.stages_per_rank, choices.placement or "loop")
+        ]
+    elif choices.placement and (one_part_a_rank or choices.order):
+        raise ConfigError("--placement also needs --stages-per-rank here, to cut each rank's layers into stages.")
+    if not choices.order:
+        order.check_ends(stages, parts)
+        if not choices.against:
+            order.check_last_stage(stages, source.where)
+    return stages
+
+
+def _as_they_are(parts: list[Part]) -> list[Span]:
+    spans = []
+    for part in parts:
+        lists = layer_lists(part.names(Role.MODEL))
+        spans.append(Span(part, {(head, n): n for head, layers in lists.items() for n in layers}))
+    return spans
+
+
+def _unassigned(source: Source, heads: list[str], choices: Choices) -> list[Value]:
+    values = [value for value in source.unassigned.values() if value.role is Role.MODEL or not choices.weights_only]
+    collided = []
+    for value in values:
+        cut = split_optimizer_name(value.name) if value.role is Role.OPTIMIZER else None
+        layer = split_at_layer(cut.parameter if cut else value.name)
+        if heads and layer and (not layer[0] or any(head.endswith(layer[0]) for head in heads)):
+            collided.append(value)
+    if collided:
+        weights = any(value.role is Role.MODEL for value in collided)
+        raise IncompleteCheckpointError(
+            f"{source.where} cannot be mended in full: {summarize_names(value.name for value in collided)} have no "
+            "stage prefix, so the stages' copies collided and all but one were lost."
+            + ("" if weights else " The weights are whole: pass --weights-only to repair those.")
+        )
+    return values
+
+
+def _one_copy(copies: list[tuple[Part | None, Value, str]], parts: list[Part], take: Mapping[str, str]) -> Value:
+    _, first, weight = copies[0]
+    if len(copies) == 1:
+        return first
+    if first.role is Role.OPTIMIZER and first.name.endswith(MEMBER_LISTS):
+        return first.holding(list(dict.fromkeys(member for _, value, _ in copies for member in value.read())))
+    for pattern, word in take.items():
+        if matches(first.name, pattern) or matches(weight, pattern):
+            chosen = order.find_part(parts, word)
+            if own := [value for part, value, _ in copies if part is chosen]:
+                return own[0]
+    if all(first.equals(value) for _, value, _ in copies[1:]):
+        return first
+    labels = [part.label if part else "the keys with no prefix" for part, _, _ in copies]
+    raise ConfigError(
+        printable(
+            f"{' and '.join(labels)} hold different values for {first.name}. Say whose counts, as in "
+            f"--take '{weight or first.name}={labels[0]}'. If they are replicas, leave one out with --drop."
+        )
+    )
+
+
+def _extras(source: Source, notes: list[str]) -> dict[str, Value]:
+    """Other state is kept once where all ranks agree on it, and otherwise for each of them."""
+    values, differing = [], []
+    for name, by_rank in source.extras.items():
+        first, *others = by_rank.values()
+        if all(map(first.equals, others)):
+            values.append(first)
+            continue
+        differing.append(name)
+        values += [v._replace(role=Role.PER_RANK, path=(PER_RANK_KEY, str(r), *v.path)) for r, v in by_rank.items()]
+    if differing:
+        notes.append(f"The stages differ in {summarize_names(differing)}. Each one's is kept under {PER_RANK_KEY}.N.")
+    return {value.name: value for value in values}
+
+
+def _mappings(spans: list[Span]) -> list[StageMapping]:
+    mappings = []
+    for index, span in enumerate(spans):
+        own = [each for each in spans if each.part is span.part]
+        moved = {layer for each in own for layer in each.numbers}
+        rest = [n for n in span.part.names(Role.MODEL) if (split_at_layer(n) or ("", 0))[:2] not in moved]
+        kept = summarize_names(sorted(rest, key=natural_key)) if span is own[0] else ""
+        mappings.append(StageMapping(index, span.part.label, *describe(span), kept))
+    return mappings

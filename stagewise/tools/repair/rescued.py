@@ -1,0 +1,96 @@
+"""Reading a rescue folder: the ranks' own copies, put together into one part for each stage."""
+
+import contextlib
+from functools import partial
+from typing import Any
+
+import torch
+
+from stagewise.checkpoint.format.contents import Box, Chunk, Role, covers_once
+from stagewise.checkpoint.storage import Store
+from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.errors import IncompleteCheckpointError
+from stagewise.names import fold_numbers, summarize_names
+from stagewise.tools.paths import RESCUE_PART
+from stagewise.tools.repair.parts import Part, Source, Value
+
+Shards = dict[Box, tuple[StoredCheckpoint, Chunk]]
+
+
+def read_rescue(store: Store, stack: contextlib.ExitStack) -> Source:
+    found = sorted((int(m[1]), int(m[2]), name) for name in store.names() if (m := RESCUE_PART.fullmatch(name)))
+    copies = {(rank, part): stack.enter_context(StoredCheckpoint(store.child(name))) for rank, part, name in found}
+    facts = {place: copy.contents.details.get("rescue", {}) for place, copy in copies.items()}
+    source = Source("rescue", str(store), world_size=max(fact.get("world_size", 1) for fact in facts.values()))
+    if absent := set(range(source.world_size)) - {rank for rank, _ in copies}:
+        raise IncompleteCheckpointError(
+            f"{store} cannot be mended: it lacks the copy of rank {fold_numbers(absent)} of {source.world_size}. "
+            "If the ranks wrote to disks of their own, bring their folders together first."
+        )
+    sharing: dict[tuple[tuple[int, ...], int], list[StoredCheckpoint]] = {}
+    for (rank, part), copy in copies.items():
+        sharing.setdefault((tuple(facts[rank, part].get("peers", [rank])), part), []).append(copy)
+    prints: list[dict[str, Any]] = []
+    for (peers, number), group in sharing.items():
+        part, fingerprints = Part(f"rank-{peers[0]}.part-{number}", (peers[0], number)), {}
+        for name in dict.fromkeys(name for copy in group for name in copy.contents.entries):
+            holders = [copy for copy in group if name in copy.contents.entries]
+            entry = holders[0].contents.entries[name]
+            if entry.role in (Role.MODEL, Role.OPTIMIZER):
+                part.values[name] = _joined(name, holders, source)
+                fingerprints[name] = {box: c.blocks or c.checksum for box, (_, c) in _shards(name, holders).items()}
+                continue
+            for own in [[copy] for copy in holders] if _is_whole(name, holders[:1]) else [holders]:
+                source.enter([_joined(name, own, source)], {}, own[0].contents.details["rescue"]["rank"])
+        if part.values and not _is_replica(part, fingerprints, prints, source):
+            source.parts.append(part)
+            prints.append(fingerprints)
+    return source
+
+
+def _is_replica(part: Part, own: dict[str, Any], earlier: list[dict[str, Any]], source: Source) -> bool:
+    """Two stages can have the same names, and the same norms at first, but most of their weights differ."""
+    sizes = {name: torch.Size(part.values[name].shape).numel() for name in part.names(Role.MODEL)}
+    for kept, theirs in zip(source.parts, earlier, strict=True):
+        if kept.numbers[0] == part.numbers[0] or own.keys() != theirs.keys():
+            continue
+        unlike = [name for name in own if own[name] != theirs[name]]
+        if 2 * sum(sizes.get(name, 0) for name in unlike) < sum(sizes.values()):
+            but = f" but for {summarize_names(unlike)}, and the first one's values are kept" if unlike else ""
+            source.notes.append(f"{part.label} is a replica of {kept.label}{but}.")
+            return True
+    return False
+
+
+def _shards(name: str, holders: list[StoredCheckpoint]) -> Shards:
+    chunks = [(copy, chunk) for copy in reversed(holders) for chunk in copy.contents.entries[name].chunks]
+    return {(chunk.offsets, chunk.sizes): (copy, chunk) for copy, chunk in chunks}
+
+
+def _is_whole(name: str, holders: list[StoredCheckpoint]) -> bool:
+    entry = holders[0].contents.entries[name]
+    return entry.dtype is None or covers_once(entry.shape, _shards(name, holders))
+
+
+def _joined(name: str, holders: list[StoredCheckpoint], source: Source) -> Value:
+    first = holders[0]
+    entry, shards = first.contents.entries[name], _shards(name, holders)
+    if not _is_whole(name, holders):
+        raise IncompleteCheckpointError(
+            f"{source.where} cannot be mended: some shards of {summarize_names([name])} are in no rank's copy."
+        )
+    chunks = [chunk for copy in holders for chunk in copy.contents.entries[name].chunks]
+    if any(chunk.blocks != shards[chunk.offsets, chunk.sizes][1].blocks for chunk in chunks):
+        source.notes.append(f"Ranks that share {summarize_names([name])} disagree on it. The lowest rank's is kept.")
+    read = partial(_assemble, name, shards) if entry.dtype else partial(first.read, name)
+    return Value(entry.role, first.contents.path_of(name), entry.dtype, entry.shape, read)
+
+
+def _assemble(name: str, shards: Shards) -> torch.Tensor:
+    entry = next(iter(shards.values()))[0].contents.entries[name]
+    tensor = torch.empty(entry.shape, dtype=entry.dtype)
+    for (offsets, sizes), (copy, chunk) in shards.items():
+        region = tuple(slice(low, low + size) for low, size in zip(offsets, sizes, strict=True))
+        with copy.chunks as reader:  # A job can have more ranks than a process may have open files.
+            reader.read_box(name, chunk, tensor.dtype, (0,) * len(sizes), tensor[region])
+    return tensor

@@ -1,0 +1,81 @@
+"""Telling which of the three kinds of input a repair was given, and reading the kind with prefixed keys."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.storage import PathLike, open_store
+from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError, IncompleteCheckpointError
+from stagewise.names import natural_key
+from stagewise.tools.findings import coverage_findings, file_findings
+from stagewise.tools.naming import stage_prefix
+from stagewise.tools.paths import RESCUE_PART, TORCH_SUFFIXES, is_file, locate_file, what_instead
+from stagewise.tools.reference import Reference
+from stagewise.tools.repair.parts import Part, Source, Value, sorted_by_role
+from stagewise.tools.repair.rescued import read_rescue
+from stagewise.tools.repair.stage_files import read_stage_files
+from stagewise.tools.tensors import read_whole
+from stagewise.tools.verify import name_findings
+
+_WANTED = "Give a checkpoint with PP0_ keys, a rescue folder, or one torch.save file for each stage."
+
+
+@contextlib.contextmanager
+def open_source(paths: Sequence[PathLike], against: Reference | None = None) -> Iterator[Source]:
+    """Open one folder, or two or more files. Nothing in them is changed, and no tensor is read yet."""
+    with contextlib.ExitStack() as stack:
+        yield _open(paths, against, stack)
+
+
+def _open(paths: Sequence[PathLike], against: Reference | None, stack: contextlib.ExitStack) -> Source:
+    stores = [open_store(path) for path in paths]
+    if len(stores) != 1:
+        if strangers := [store for store in stores if not is_file(store)]:
+            raise CheckpointNotFoundError(f"{strangers[0]} is not a file. {_WANTED}")
+        return read_stage_files([locate_file(path) for path in paths], stack)
+    store, names = stores[0], sorted(stores[0].names(), key=natural_key)
+    if commit.holds_checkpoint(store):
+        return _read_prefixed(stack.enter_context(StoredCheckpoint(store)), against)
+    if any(map(RESCUE_PART.fullmatch, names)):
+        return read_rescue(store, stack)
+    files = [name for name in names if name.endswith(TORCH_SUFFIXES) and store.size(name) is not None]
+    if len(files) > 1:
+        return read_stage_files([(store, name) for name in files], stack)
+    if files or is_file(store):
+        raise CheckpointNotFoundError(f"{store} is a single file, or holds only one. {_WANTED}")
+    raise CheckpointNotFoundError(f"{store} {what_instead(store).partition(' Give the folder')[0]} {_WANTED}")
+
+
+def _read_prefixed(stored: StoredCheckpoint, against: Reference | None) -> Source:
+    contents = stored.contents
+    for finding in (*file_findings(stored), *coverage_findings(contents)):
+        raise CorruptCheckpointError(f"{stored.store} cannot be mended. {finding.message}")
+    by_stage: dict[int | None, list[Value]] = {}
+    for name, entry in contents.entries.items():
+        read = partial(read_whole, stored, name)
+        value = Value(entry.role, contents.path_of(name), entry.dtype, entry.shape, read, entry.chunks)
+        by_stage.setdefault(stage_prefix(name), []).append(value)
+    unprefixed = by_stage.pop(None, [])
+    if not by_stage:
+        raise _nothing_to_restore(stored, against)
+    source = Source("prefixes", str(stored.store))
+    for number in sorted(number for number in by_stage if number is not None):
+        part = Part(f"PP{number}", (number,))
+        source.enter(sorted_by_role(by_stage[number]), part.values, number)
+        source.parts += [part] if part.values else []
+    source.enter(sorted_by_role(unprefixed), source.unassigned, -1)
+    if not source.parts:
+        raise _nothing_to_restore(stored, against)
+    return source
+
+
+def _nothing_to_restore(stored: StoredCheckpoint, against: Reference | None) -> Exception:
+    found = [finding for finding in name_findings(stored.contents, against) if finding.kind != "prefixed"]
+    if lost := [finding.message for finding in found if finding.certain]:
+        return IncompleteCheckpointError(
+            f"{stored.store} cannot be mended: what it lacks is in none of its files. {' '.join(lost)}"
+        )
+    doubt = "" if against or stored.contents.layout else " If layers were lost when it was saved, --against names them."
+    return ConfigError(f"{stored.store} has no weights under a prefix such as PP0_, so no name needs restoring.{doubt}")

@@ -1,0 +1,102 @@
+"""Reading every byte of a checkpoint once: checksums, NaN and Inf."""
+
+import os
+import threading
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+
+from stagewise.checkpoint.format.chunk_reader import ChunkReader
+from stagewise.checkpoint.format.contents import Chunk
+from stagewise.checkpoint.storage import LocalStore
+from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
+from stagewise.tools.progress import Meter, Progress
+from stagewise.tools.tensors import SLAB_ELEMENTS
+
+_MOST_THREADS = 8
+
+
+@dataclass
+class Scan:
+    bytes_read: int = 0
+    damaged: dict[str, str] = field(default_factory=dict)
+    """The names whose bytes are not those that were written, each with the reader's message."""
+    nan: set[str] = field(default_factory=set)
+    inf: set[str] = field(default_factory=set)
+    unopened: set[str] = field(default_factory=set)
+    """Values whose bytes are sound, but which could run code if they were loaded."""
+    without_crc: set[str] = field(default_factory=set)
+    """Data files from elsewhere that were written with CRCs turned off."""
+
+
+def scan_checkpoint(stored: StoredCheckpoint, skip: Collection[str], progress: Progress | None) -> Scan:
+    """Check each stored chunk of the names that are not in ``skip``. Names that share bytes share the result."""
+    names_of: dict[Chunk, list[str]] = {}
+    for name, entry in stored.contents.entries.items():
+        for chunk in entry.chunks if name not in skip else ():
+            names_of.setdefault(chunk, []).append(name)
+    scan = Scan(sum(chunk.length for chunk in names_of))
+    meter = Meter(scan.bytes_read, progress)
+    pending = sorted(names_of, key=lambda chunk: (chunk.file, chunk.offset), reverse=True)
+    lock = threading.Lock()
+
+    def next_chunk() -> Chunk | None:
+        with lock:
+            return pending.pop() if pending else None
+
+    def work() -> None:
+        try:
+            with ChunkReader(stored.store) as reader:
+                while chunk := next_chunk():
+                    _check(reader, names_of[chunk], chunk, stored.contents.entries[names_of[chunk][0]].dtype, scan)
+                    meter.advance(chunk.length)
+        finally:
+            with lock:
+                pending.clear()  # After an error or Ctrl-C, the other threads stop too.
+
+    helpers = _thread_count(stored) - 1
+    with ThreadPoolExecutor(max(1, helpers)) as pool:
+        others = [pool.submit(work) for _ in range(helpers)]
+        work()
+        for other in others:
+            other.result()
+    scan.without_crc = set(
+        _files_without_crc(stored, {c: n[0] for c, n in names_of.items() if n[0] not in scan.damaged})
+    )
+    return scan
+
+
+def _thread_count(stored: StoredCheckpoint) -> int:
+    if not isinstance(stored.store, LocalStore):  # Not every fsspec driver may be shared by threads.
+        return 1
+    # A chunk from elsewhere is in memory whole while it is checked. Ours pass through a small buffer.
+    return min(os.cpu_count() or 1, _MOST_THREADS if stored.contents.format_version else 2)
+
+
+def _check(reader: ChunkReader, names: list[str], chunk: Chunk, dtype: torch.dtype | None, scan: Scan) -> None:
+    try:
+        if dtype is None:
+            reader.read_value(names[0], chunk)
+            return
+        for piece in reader.scan(names[0], chunk, dtype):
+            for slab in piece.split(SLAB_ELEMENTS) if dtype.is_floating_point or dtype.is_complex else ():
+                numbers = slab.float() if dtype.itemsize == 1 else slab
+                # A sum is the fastest pass that NaN and Inf both survive. It can overflow, so look again.
+                if not numbers.sum().isfinite():
+                    scan.nan.update(names if numbers.isnan().any() else ())
+                    scan.inf.update(names if numbers.isinf().any() else ())
+    except CorruptCheckpointError as error:
+        scan.damaged.update(dict.fromkeys(names, str(error)))
+    except (UnsupportedCheckpointError, NotImplementedError):
+        scan.unopened.update(names)
+
+
+def _files_without_crc(stored: StoredCheckpoint, name_of: dict[Chunk, str]) -> Iterator[str]:
+    """One writer wrote all of a file, so its smallest chunk speaks for it."""
+    foreign = sorted((chunk for chunk in name_of if chunk.checksum is None), key=lambda c: c.length, reverse=True)
+    for file, chunk in {chunk.file: chunk for chunk in foreign}.items():
+        if not stored.chunks.check_crc(name_of[chunk], chunk):
+            yield file

@@ -1,0 +1,102 @@
+"""Reading a stored tensor in no more memory than it needs."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from stagewise.checkpoint.format.contents import Chunk, Entry
+from stagewise.checkpoint.format.memory import host_bytes
+from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.errors import CorruptCheckpointError
+from stagewise.names import printable
+
+SLAB_ELEMENTS = 1 << 20
+Region = tuple[slice, ...]
+
+
+def read_whole(stored: StoredCheckpoint, name: str) -> object:
+    """As ``stored.read``, less the second copy that it makes of an unsharded tensor from elsewhere."""
+    entry = stored.contents.entries[name]
+    if entry.dtype is None or len(entry.chunks) != 1 or entry.chunks[0].payload is not None:
+        return stored.read(name)
+    stored.check_coverage(name)
+    return _foreign_shard(stored, name, entry, entry.chunks[0])
+
+
+def read_tensor(stored: StoredCheckpoint, name: str) -> torch.Tensor:
+    tensor = read_whole(stored, name)
+    if not isinstance(tensor, torch.Tensor):
+        raise CorruptCheckpointError(f"{printable(name)} in {stored.store} is no tensor.")
+    return tensor
+
+
+def slabs(stored: StoredCheckpoint, name: str) -> Iterator[tuple[Region, torch.Tensor]]:
+    """A tensor a few rows at a time, each with its place in the whole. Each slab may overwrite the last."""
+    entry = stored.contents.entries[name]
+    stored.check_coverage(name)
+    for chunk in entry.chunks:
+        if not chunk.sizes:
+            yield (), stored.read(name)
+            continue
+        shard = _foreign_shard(stored, name, entry, chunk) if chunk.payload is None else None
+        region = tuple(slice(low, low + size) for low, size in zip(chunk.offsets, chunk.sizes, strict=True))
+        rows = max(1, SLAB_ELEMENTS // max(1, math.prod(chunk.sizes[1:])))
+        buffer = torch.empty((min(rows, chunk.sizes[0]), *chunk.sizes[1:]), dtype=entry.dtype)
+        for row in range(0, chunk.sizes[0], rows):
+            slab = buffer[: chunk.sizes[0] - row]
+            if shard is None:
+                stored.chunks.read_box(name, chunk, slab.dtype, (row, *[0] * (slab.ndim - 1)), slab)
+            else:
+                slab.copy_(shard[row : row + rows])
+            first = chunk.offsets[0] + row
+            yield (slice(first, first + len(slab)), *region[1:]), slab
+        del shard  # Before the next one is read.
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Equality under which NaN equals itself, and 0.0 does not equal -0.0."""
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    if not one.numel():
+        return True
+    word = torch.int64 if one.nbytes % 8 == 0 else torch.uint8
+    return torch.equal(*(torch.frombuffer(host_bytes(each), dtype=word) for each in (one, other)))
+
+
+def same_value(one: object, other: object) -> bool:
+    """Equality of anything that a checkpoint can hold."""
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        return same_bits(_dense(one), _dense(other))
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same_value(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(same_value, one, other))
+    if type(one) is not type(other):
+        return isinstance(one, int | float) and isinstance(other, int | float) and one == other
+    for plain in ("tolist", "getvalue"):  # NumPy arrays and BytesIO.
+        if hasattr(one, plain):
+            return same_value(getattr(one, plain)(), getattr(other, plain)())
+    return bool(one == other or (one != one and other != other))
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """Change the precision of a floating-point tensor. Counters and masks stay as they are."""
+    return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+
+
+def dtype_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.") if dtype else "value"
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def _foreign_shard(stored: StoredCheckpoint, name: str, entry: Entry, chunk: Chunk) -> torch.Tensor:
+    shard = stored.chunks.read_value(name, chunk)
+    if not isinstance(shard, torch.Tensor) or (shard.shape, shard.dtype) != (chunk.sizes, entry.dtype):
+        raise CorruptCheckpointError(
+            f"{printable(name)} in {stored.store} is not the tensor that the metadata describes."
+        )
+    return shard.detach()
