@@ -60,6 +60,8 @@ class Assembly:
             patches.BufferKeepingStage(part, stage.index, len(self.layout.stages), device, group=mesh.get_group())
             for part, stage in zip(parts, self.layout.stages_on(mesh.get_local_rank()), strict=True)
         ]
+        # Upstream would overlap the experts' communication on CUDA streams even where there is none.
+        config.parallelism.pipeline_parallel_expert_parallel_overlap &= dims.ep_enabled
         schedule = build_pipeline_schedule(config, stages, partial(self._loss_per_token_in_backward, loss_fn))
         return schedule, parts, any(stage.is_first for stage in stages), any(stage.is_last for stage in stages)
 
