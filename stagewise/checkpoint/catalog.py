@@ -23,7 +23,8 @@ class Catalog:
     def __init__(self, stored: StoredCheckpoint, model_names: Collection[str]) -> None:
         self.stored = stored
         self.entries = stored.contents.entries
-        self.foreign = stored.contents.format_version is None
+        self.foreign = stored.contents.format_version is None or bool(stored.contents.details.get("foreign_names"))
+        """Repair keeps the nesting of a checkpoint from elsewhere, and says so."""
         self.prefix = ""
         """What stands before each model key."""
         self.model: dict[str, list[str]] = {}

@@ -46,12 +46,12 @@ def decode(stream: IO[bytes], where: str, device: str = "cpu") -> Any:
     watched = _WatchedStream(stream)
     try:
         try:
-            return _load(watched, [])
+            return _load(watched, [], device)
         except pickle.UnpicklingError as error:
             if "numpy" not in str(error):
                 raise
-        _load(watched, arrays.STAND_INS)
-        return _load(watched, arrays.GLOBALS)
+        _load(watched, arrays.STAND_INS, device)
+        return _load(watched, arrays.GLOBALS, device)
     except MemoryError:
         raise
     except Exception as error:  # A damaged archive can fail in any way.
@@ -65,7 +65,7 @@ def decode(stream: IO[bytes], where: str, device: str = "cpu") -> Any:
         ) from None
 
 
-def _load(stream: Any, more: list[Any]) -> Any:
+def _load(stream: Any, more: list[Any], device: str) -> Any:
     stream.seek(0)
     with _SAFE_GLOBALS_LOCK:
         allowed = torch.serialization.get_safe_globals()
@@ -73,26 +73,29 @@ def _load(stream: Any, more: list[Any]) -> Any:
             return None
         # The context forgets its classes on exit, so leave out those that the user has allowed.
         with torch.serialization.safe_globals([found for found in (*_ALSO_SAFE, *more) if found not in allowed]):
-            return torch.load(stream, map_location="cpu", weights_only=True)
+            return torch.load(stream, map_location=device, weights_only=True)
 
 
 class _WatchedStream:
     """Remembers a failure of the storage, which torch's zip reader would report as a damaged archive."""
 
     def __init__(self, stream: Any) -> None:
-        self.seek, self.tell = stream.seek, stream.tell
-        self.read, self.readinto, self.readline = map(self._watch, (stream.read, stream.readinto, stream.readline))
+        self._stream = stream
+        self.seek, self.tell, self.readline = stream.seek, stream.tell, stream.readline
         self.failure: StagewiseError | None = None
 
-    def _watch(self, read: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(*arguments: Any) -> Any:
-            try:
-                return read(*arguments)
-            except StagewiseError as error:
-                self.failure = error
-                raise
+    def read(self, size: int = -1) -> bytes:
+        return self._watch(self._stream.read, size)
 
-        return watched
+    def readinto(self, buffer: Any) -> int:
+        return self._watch(self._stream.readinto, buffer)
+
+    def _watch(self, read: Callable[[Any], Any], argument: Any) -> Any:
+        try:
+            return read(argument)
+        except StagewiseError as error:
+            self.failure = error
+            raise
 
 
 @lru_cache(maxsize=256)
