@@ -22,4 +22,5 @@ config=${CONFIG_FILE:-$root/train_configs/debug_model.toml}
 if [[ ! -e $config && -e $root/$config ]]; then
     config=$root/$config
 fi
-exec "$python" -u -m torchtitan.stagewise.launch --job.config_file "$config" "$@"
+launch='import gc; gc.disable(); from torchtitan.stagewise.launch import run; run()'
+exec "$python" -u -c "$launch" --job.config_file "$config" "$@"

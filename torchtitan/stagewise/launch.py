@@ -1,6 +1,7 @@
 """What ``run_llama_train.sh`` runs: check the job, start its ranks with torchrun's agent, and pass signals on."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -8,6 +9,7 @@ import sys
 import uuid
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import NoReturn
 
 import psutil
 import torch
@@ -24,6 +26,15 @@ from torchtitan.stagewise.device import cpu_threads, gpu_count
 from torchtitan.stagewise.preflight import check_job
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+def run() -> NoReturn:
+    """The script's entry. It imports this module with the garbage collector off, which nearly halves the wait."""
+    gc.freeze()
+    gc.enable()
+    status = main(sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(status)  # The ranks are gone, and unloading torch would take another second.
 
 
 def main(argv: Sequence[str]) -> int:
@@ -118,4 +129,4 @@ def _status_of(failure: ChildFailedError) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    run()
