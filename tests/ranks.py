@@ -7,7 +7,15 @@ import traceback
 from datetime import timedelta
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch.distributed.checkpoint", "torch.distributed.fsdp", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "torch._dynamo",
+        "pytest",
+        "stagewise.checkpoint.checkpointer",
+    ]
+)
 
 
 class RankDied(Exception):

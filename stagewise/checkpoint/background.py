@@ -1,13 +1,15 @@
 """Runs one save at a time on its own thread, while training goes on."""
 
+import concurrent.futures.thread
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 
 from stagewise.checkpoint.saving import SaveReport
 
 logger = logging.getLogger("stagewise")
+
+_THREAD_NAME = "stagewise-save"
 
 
 class BackgroundSave:
@@ -15,10 +17,8 @@ class BackgroundSave:
 
     def __init__(self, work: Callable[[Callable[[], None]], SaveReport]) -> None:
         self._copied = threading.Event()
-        self._outcome: Future[SaveReport] = Future()
-        # Not a daemon, so the interpreter waits for the save before it exits.
-        self._thread = threading.Thread(target=self._run, args=(work,), name="stagewise-save")
-        self._thread.start()
+        self._outcome: concurrent.futures.Future[SaveReport] = concurrent.futures.Future()
+        threading.Thread(target=self._run, args=(work,), name=_THREAD_NAME, daemon=False).start()
 
     @property
     def failed(self) -> bool:
@@ -42,3 +42,14 @@ class BackgroundSave:
             self._outcome.set_exception(error)
         finally:
             self._copied.set()
+
+
+def _wait_for_saves() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join()
+
+
+# At exit Python closes its thread pools before it waits for threads, and S3 clients look hosts up in such a pool.
+# These hooks run last in, first out, so ours precedes that of concurrent.futures.thread. atexit's come too late.
+threading._register_atexit(_wait_for_saves)  # type: ignore[attr-defined]

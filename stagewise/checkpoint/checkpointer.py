@@ -198,10 +198,13 @@ class Checkpointer:
         )
         report = self._saver.write(store, pieces, contents, started, self._link_frozen)
         logger.info("%s", report)
+        # As one collective, or a rank whose callback fails would leave the others waiting.
+        ranks.agree(lambda: self._announce(step, report), lambda _: self._keeper.after_commit(step))
+        return report
+
+    def _announce(self, step: int, report: SaveReport) -> None:
         if self._on_saved:
             self._on_saved(step, report)
-        ranks.on_first(lambda: self._keeper.after_commit(step))
-        return report
 
 
 def _raising(error: Exception) -> Callable[[], list[Item]]:

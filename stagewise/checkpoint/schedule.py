@@ -1,6 +1,8 @@
 """When to save: by steps, by the clock, or because the job is told to stop. All ranks decide alike."""
 
 import contextlib
+import logging
+import os
 import signal
 import threading
 import time
@@ -10,6 +12,8 @@ from typing import NamedTuple, Self
 
 from stagewise.checkpoint.ranks import Ranks
 from stagewise.errors import ConfigError
+
+logger = logging.getLogger("stagewise")
 
 PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -47,10 +51,13 @@ class SaveSchedule:
         self._last_save = time.monotonic()
         self._told_to_stop = False
         self._resources = contextlib.ExitStack()
+        self._process = os.getpid()
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals:
-                previous = signal.signal(number, lambda *_: self.request_stop())
+                previous = signal.signal(number, self._on_signal)
                 self._resources.callback(signal.signal, number, previous or signal.SIG_DFL)
+        elif stop_signals:
+            logger.warning("Only the main thread can catch signals, so a stop signal will not lead to a save.")
         self._ranks = self._resources.enter_context(Ranks.on_new_group(timeout))
 
     def __enter__(self) -> Self:
@@ -75,3 +82,10 @@ class SaveSchedule:
     def close(self) -> None:
         """Put the earlier signal handlers back."""
         self._resources.close()
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if os.getpid() == self._process:
+            self.request_stop()
+        elif number == signal.SIGTERM:  # A forked worker inherits this handler, and its parent must be able to end it.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)

@@ -1,0 +1,38 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+
+# The soak script, with a Stagewise that reports saves without committing them.
+FORGETFUL = """
+import runpy
+from stagewise.checkpoint.format import commit
+commit.commit = lambda store, contents: None
+runpy.run_path("scripts/soak.py", run_name="__main__")
+"""
+
+
+def soak(tmp_path, program, *arguments):
+    command = [sys.executable, *program, "--json", "--folder", tmp_path, "--megabytes", "1", *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if not done.stdout:
+        pytest.fail(done.stderr)
+    return done.returncode, [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def test_random_kills_lose_no_reported_step(tmp_path):
+    status, rows = soak(tmp_path, ["scripts/soak.py"], "--kills", "6")
+    assert status == 0
+    assert [row["intact"] for row in rows if row["saver"] == "stagewise"] == [6, 6]
+    assert all(row["saves"] for row in rows)
+    assert [row["kills"] for row in rows if row["saver"] == "dcp"] == [6, 6]
+
+
+def test_the_soak_notices_a_saver_that_loses_steps(tmp_path):
+    arguments = "--kills", "4", "--savers", "stagewise", "--targets", "new"
+    status, (row,) = soak(tmp_path, ["-c", FORGETFUL], *arguments)
+    assert status == 1 and row["lost"] > 0
