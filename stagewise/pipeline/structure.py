@@ -81,7 +81,7 @@ class Copier:
         twin._buffers.update({name: self._tensor(buffer) for name, buffer in module._buffers.items()})
         for key, hook in module._load_state_dict_pre_hooks.items():
             if getattr(hook, "with_module", False):  # It holds a weak reference to its module.
-                twin._load_state_dict_pre_hooks[key] = type(hook)(hook.hook, twin)  # type: ignore[attr-defined,call-arg]
+                twin._load_state_dict_pre_hooks[key] = type(hook)(hook.hook, twin)  # type: ignore[attr-defined,misc]
         return twin
 
     def _attribute(self, value: Any, module: nn.Module, twin: nn.Module) -> Any:

@@ -75,8 +75,8 @@ def gated(
     """Put a gate in each unit's place in ``root``: to its ``own`` units, and to those of ``whole`` for the rest."""
     leaves: dict[str, set[str]] = {}
     for unit in units:
-        parent, _, leaf = unit.rpartition(".")
-        leaves.setdefault(parent, set()).add(leaf)
+        path, _, leaf = unit.rpartition(".")
+        leaves.setdefault(path, set()).add(leaf)
     parents = [(path, root.get_submodule(path), whole.get_submodule(path)) for path in leaves]
     saved = [(parent, table, vars(parent)[table]) for _, parent, _ in parents for table in _TABLES[:2]]
     try:

@@ -1,7 +1,7 @@
 """A copy of the model that has no weights, and tells what its modules would return."""
 
 import re
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -21,8 +21,8 @@ class Ghost:
 
     def __init__(self, model: nn.Module, units: Collection[str]) -> None:
         self.model = Copier(lambda tensor: like(tensor, on_meta(tensor))).whole(model)
-        self._builds: dict[str, Hashable] = {}
-        self._outputs: dict[Hashable, Any] = {}
+        self._builds: dict[str, object] = {}
+        self._outputs: dict[object, Any] = {}
         self._fill(self.model, model, "", units)
 
     def cast(self, old: torch.dtype, new: torch.dtype) -> None:
@@ -71,13 +71,13 @@ def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach().to("cpu", copy=True)
 
 
-def _form(leaf: Any) -> Hashable:
+def _form(leaf: Any) -> object:
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.dtype
     return repr(leaf) if isinstance(leaf, PLAIN) else type(leaf)
 
 
-def _build(module: nn.Module) -> Hashable:
+def _build(module: nn.Module) -> object:
     """What decides the shape of a module's output: everything but its weights' values and its place in a stack."""
     return tuple(
         (
