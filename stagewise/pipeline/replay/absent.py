@@ -60,7 +60,7 @@ class Absent(torch.Tensor):
         value.witness, value.origin, value.twin, value.arrived = witness, origin, twin, None
         return value
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self.origin}, on another stage>"
 
     def __format__(self, _: str) -> str:
