@@ -116,7 +116,7 @@ def plan(
     \b
     Examples:
       stagewise plan train_configs/llama3_8b.toml
-      stagewise plan train_configs/llama3_70b.toml --ranks 1024 --model.flavor 405B
+      stagewise plan train_configs/llama3_70b.toml --ranks 512 --model.flavor 405B
     """
     from torchtitan.stagewise.estimate import estimate_job
 

@@ -1,7 +1,7 @@
 """What a name tells: its stage prefix, its parameter, and where in a nested state dict the model lies."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -23,6 +23,15 @@ class OptimizerName(NamedTuple):
     table: str
     parameter: str
     slot: str
+
+    def among(self, weights: Container[str], prefix: str) -> "OptimizerName":
+        """A slot's name may have dots too. Cut after the weight's name, if one of ``weights`` fits."""
+        parameter = self.parameter
+        while parameter and prefix + parameter not in weights:
+            parameter = parameter.rpartition(".")[0]
+        if not parameter:
+            return self
+        return self._replace(parameter=parameter, slot=self.parameter[len(parameter) :] + self.slot)
 
 
 def split_optimizer_name(name: str) -> OptimizerName | None:

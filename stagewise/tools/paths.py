@@ -7,10 +7,12 @@ from collections.abc import Iterator
 
 from stagewise.checkpoint.folder import RunFolder
 from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.format.contents import role_by_name
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Sink, location_of
 from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import CheckpointNotFoundError, ConfigError
+from stagewise.tools.naming import without_stage_prefix
 
 RESCUE_PART = re.compile(r"rank-([0-9]+)\.part-([0-9]+)")
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
@@ -21,7 +23,12 @@ def open_checkpoint(path: PathLike | Store) -> StoredCheckpoint:
     store = open_store(path)
     if not commit.holds_checkpoint(store):
         raise CheckpointNotFoundError(f"{store} {what_instead(store)}")
-    return StoredCheckpoint(store)
+    stored = StoredCheckpoint(store)
+    entries = stored.contents.entries
+    for name, entry in entries.items() if stored.contents.format_version is None else ():
+        if (plain := without_stage_prefix(name)) != name:  # A stage's prefix hides what the name says of its role.
+            entries[name] = entry._replace(role=role_by_name(plain, entry.dtype is not None))
+    return stored
 
 
 def find_run(path: PathLike | Store) -> RunFolder | None:

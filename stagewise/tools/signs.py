@@ -64,8 +64,9 @@ def _alike(layers: dict[int, list[str]]) -> bool:
 def _stray_optimizer_state(contents: Contents) -> Iterator[Finding]:
     model = set(contents.names(Role.MODEL))
     cuts = [cut for name in contents.names(Role.OPTIMIZER) if (cut := split_optimizer_name(name))]
-    parameters = {cut.parameter for cut in cuts if cut.table == "state" and not cut.parameter.isdecimal()}
-    prefix = container_prefix(model, parameters)
+    cuts = [cut for cut in cuts if cut.table == "state" and not cut.parameter.isdecimal()]
+    prefix = container_prefix(model, (cut.parameter for cut in cuts))
+    parameters = {cut.among(model, prefix).parameter for cut in cuts}
     stray = {name for name in parameters if prefix + name not in model}
     if stray and stray != parameters:  # With none in common, the optimizer's names just follow another scheme.
         yield about("orphan", stray, "There is optimizer state for {}, but no such weights: they were lost.")
@@ -75,7 +76,7 @@ def _collision(contents: Contents) -> Iterator[Finding]:
     """Of a name that several ranks hold, stock DCP writes one copy, on the rank that has least to write so far.
 
     So a layer that is scattered over ranks was held by them all. Replicas hold the head too, so it would have gone
-    to the least loaded rank, and in its turn. If it did not, the ranks were different stages with the same names.
+    to the least loaded rank. If it did not, the ranks were different stages with the same names.
     """
     entries = contents.entries
     if any(entry.dtype and len(entry.chunks) > 1 for entry in entries.values()):
@@ -93,7 +94,7 @@ def _collision(contents: Contents) -> Iterator[Finding]:
             sharing |= writers
     shared = [name for names in scattered for name in names if writer_of(entries[name]) in sharing]
     who = f"Ranks {fold_numbers(rank for rank in sharing if rank is not None)}"
-    if len(scattered) > 1 and _written_out_of_turn(contents, heads[0], sharing):
+    if len(scattered) > 1 and _written_out_of_turn(contents, sharing):
         message = (
             f"{who} all held {{}}, but not all of them held {printable(heads[0])}. That is a collision: stages "
             f"numbered their layers from 0, and DCP kept one copy of each name. {_USE_A_REFERENCE}"
@@ -107,16 +108,12 @@ def _collision(contents: Contents) -> Iterator[Finding]:
         yield about("collision", shared, message, certain=False)
 
 
-def _written_out_of_turn(contents: Contents, head: str, ranks: set[int | None]) -> bool:
-    """The metadata lists each rank's entries in the order in which they were dealt."""
+def _written_out_of_turn(contents: Contents, ranks: set[int | None]) -> bool:
+    """Whether a rank got the head, or its optimizer state, when it had more to write than another had in the end."""
     load: Counter[int | None] = Counter()
-    roles: dict[int | None, list[Role]] = {rank: [] for rank in ranks}
     load_before = 0
-    for name, entry in contents.entries.items():
+    for name, entry in contents.entries.items():  # Each rank's entries are listed in order.
         if (rank := writer_of(entry)) in ranks:
-            load_before = load[rank] if name == head else load_before
+            load_before = max(load_before, load[rank]) if entry.dtype and is_head(name) else load_before
             load[rank] += entry.nbytes if entry.dtype else 1
-            if entry.role is not Role.EXTRA and roles[rank][-1:] != [entry.role]:
-                roles[rank].append(entry.role)
-    after_optimizer = roles[writer_of(contents.entries[head])][:3] == [Role.MODEL, Role.OPTIMIZER, Role.MODEL]
-    return after_optimizer or load_before > min(load.values())
+    return load_before > min(load.values())

@@ -87,7 +87,11 @@ def plan_repair(source: Source, choices: Choices | None = None) -> RepairPlan:
 def write_repair(plan: RepairPlan, out: Store, progress: Progress | None = None) -> Written:
     sizes = {name: math.prod(v.shape) * v.dtype.itemsize for name, v in plan.values.items() if v.dtype}
     meter, first_name = Meter(sum(sizes.values()), progress), {}
-    details = {"repaired_from": [stage.source for stage in plan.stages]}
+    nested = any(len(value.path) > 1 for value in plan.values.values() if value.role is Role.MODEL)
+    details = {
+        "repaired_from": [s.source for s in plan.stages],
+        "foreign_names": nested or plan.source.kind != "rescue",
+    }
     with build_checkpoint(out, details=details) as builder:
         builder.contents.world_size = plan.source.world_size
         for name, value in plan.values.items():

@@ -1,11 +1,11 @@
 """Optimizer state follows its parameter to the new name."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from stagewise.checkpoint.format.contents import Role, Shape
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import printable, summarize_names
-from stagewise.tools.naming import container_prefix, split_optimizer_name
+from stagewise.tools.naming import OptimizerName, container_prefix, split_optimizer_name
 from stagewise.tools.repair.parts import Part, Value, plain_name
 
 MEMBER_LISTS = (".params", ".param_names")
@@ -18,11 +18,12 @@ def follow_parameters(part: Part, rename: Callable[[str], str], notes: list[str]
     cuts = {name: split_optimizer_name(name) for name in part.names(Role.OPTIMIZER)}
     lists = {name: part.values[name].read() for name, cut in cuts.items() if cut and _is_member_list(name)}
     lists = {name: [plain_name(m) if isinstance(m, str) else m for m in members] for name, members in lists.items()}
-    named = {cut.parameter for cut in cuts.values() if cut and not cut.parameter.isdecimal()}
-    named |= {member for members in lists.values() for member in members if isinstance(member, str)}
+    listed = {member for members in lists.values() for member in members if isinstance(member, str)}
+    named = listed | _parameters(cuts.values())
     nested = all(part.values[name].path[0] == "model" for name in weights)
     prefix = container_prefix(weights, named) if named else "model." if nested else ""
-    if stray := [name for name in named if prefix + name not in part.values]:
+    cuts = {name: cut and cut.among(part.values, prefix) for name, cut in cuts.items()}
+    if stray := [name for name in listed | _parameters(cuts.values()) if prefix + name not in part.values]:
         raise IncompleteCheckpointError(
             f"{printable(part.label)} has optimizer state for {summarize_names(stray)}, and no such weights. {_WAY_OUT}"
         )
@@ -46,6 +47,10 @@ def follow_parameters(part: Part, rename: Callable[[str], str], notes: list[str]
             )
         else:
             raise _unnamed(part)
+
+
+def _parameters(cuts: Iterable[OptimizerName | None]) -> set[str]:
+    return {cut.parameter for cut in cuts if cut and not cut.parameter.isdecimal()}
 
 
 def _is_member_list(name: str) -> bool:

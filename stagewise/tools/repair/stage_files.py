@@ -4,6 +4,8 @@ import contextlib
 import functools
 import io
 import re
+import struct
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from stagewise.errors import ConfigError, CorruptCheckpointError, UnsupportedChe
 from stagewise.names import printable
 from stagewise.tools.repair.parts import Part, Path, Source, Value, sorted_by_role
 
+_ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and the padding that follow.
 _USUAL_KEYS = {"model": r"model_state(_dict)?|state_dict|module", "optimizer": r"opt(im(izer)?)?(_state(_dict)?)?"}
 
 
@@ -47,11 +50,23 @@ def _varying_numbers(labels: list[str]) -> list[tuple[int, ...]]:
     return list(zip(*(column for column in columns if len(set(column)) > 1), strict=True)) or [()] * len(labels)
 
 
+def _record_sizes(stream: io.BufferedReader) -> set[tuple[int, int]]:
+    """Where the bytes of each uncompressed member of a zip file begin, and how many they are."""
+    records = set()
+    for member in zipfile.ZipFile(stream).infolist():
+        stream.seek(member.header_offset)
+        header = stream.read(_ZIP_HEADER.size)
+        if member.compress_type == zipfile.ZIP_STORED and len(header) == _ZIP_HEADER.size:
+            records.add((stream.tell() + sum(_ZIP_HEADER.unpack(header)), member.file_size))
+    return records
+
+
 class _StageFile:
     def __init__(self, folder: Store, name: str) -> None:
         self._folder, self._name = folder, name
         self._length = folder.size(name) or 0
         self._file = folder.attempt("read", name, lambda: folder.open(name))
+        self._records: set[tuple[int, int]] = set()
         self._check_once = functools.cache(self._check)
         self.where = printable(f"{folder}/{name}")
 
@@ -67,6 +82,7 @@ class _StageFile:
         state = values.decode(stream, self.where, device="meta")
         if not isinstance(state, Mapping):
             raise ConfigError(f"{self.where} holds a {type(state).__name__}. Save each stage's state_dict().")
+        self._records = _record_sizes(stream)
         for key, value in state.items():
             usual = (new for new, old in _USUAL_KEYS.items() if new not in state and re.fullmatch(old, str(key)))
             yield from self._leaves((next(usual, str(key)) if isinstance(value, Mapping) else str(key),), value)
@@ -82,7 +98,7 @@ class _StageFile:
         elif not isinstance(value, torch.Tensor):
             yield Value(Role.EXTRA, path, None, (), lambda: value)
         elif type(value) in (torch.Tensor, torch.nn.Parameter) and is_dense(value):
-            start = value.untyped_storage()._checkpoint_offset + value.storage_offset() * value.itemsize  # type: ignore[attr-defined]
+            start = self._storage_start(value) + value.storage_offset() * value.itemsize
             identity = self.where, start, value.shape, value.stride(), value.dtype
             read = functools.partial(self._read, value, start)
             yield Value(Role.MODEL, path, value.dtype, tuple(value.shape), read, identity)
@@ -91,6 +107,13 @@ class _StageFile:
                 f"{self.where} has {printable(str(path[-1]))} as a sharded, sparse or quantized tensor. "
                 "Save each stage's whole, plain tensors."
             )
+
+    def _storage_start(self, form: torch.Tensor) -> int:
+        """Torch works this out from how it writes a zip file, which is wrong for one that was packed again."""
+        storage = form.untyped_storage()
+        if storage.nbytes() and (storage._checkpoint_offset, storage.nbytes()) not in self._records:
+            raise UnsupportedCheckpointError(f"{self.where} was packed again after torch.save. Load and save it again.")
+        return storage._checkpoint_offset or 0
 
     def _read(self, form: torch.Tensor, start: int) -> torch.Tensor:
         self._check_once()

@@ -1,0 +1,118 @@
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import stagewise
+from stagewise.checkpoint.builder import build_checkpoint
+from stagewise.checkpoint.format.contents import Role
+from stagewise.errors import ConfigError
+from stagewise.tools.model_config import read_model_config
+from stagewise.tools.reference import Reference
+from stagewise.tools.verify import verify_checkpoint
+from tests.unit.tools.samples import Toy, flip_a_bit_of, full_state, stages_of, stock_save, trained, with_prefixes
+
+
+def found(result):
+    assert result.ok == (not result.findings)
+    return {finding.kind: set(finding.names) for finding in result.findings}
+
+
+def test_a_sound_checkpoint_passes(save, tmp_path):
+    result = verify_checkpoint(save(trained()[0], tmp_path))
+    assert (found(result), result.warnings, result.tensors) == ({}, [], 11)
+
+
+def test_a_flipped_bit_is_traced_to_its_tensor(save, tmp_path):
+    model, _ = trained()
+    flip_a_bit_of(model.layers[2].mix.weight, save(model, tmp_path))
+    assert found(verify_checkpoint(tmp_path)) == {"checksum": {"layers.2.mix.weight"}}
+
+
+def test_a_cut_file_is_named_with_what_it_loses(save, tmp_path):
+    (file,) = save(trained()[0], tmp_path).glob("*.distcp")
+    file.write_bytes(file.read_bytes()[:-10])
+    result = verify_checkpoint(tmp_path)
+    assert found(result) == {"file": {"head.weight"}}
+    assert file.name in result.findings[0].message
+
+
+def test_a_damaged_index_is_a_finding(save, tmp_path):
+    (save(trained()[0], tmp_path) / ".metadata").write_bytes(b"\x80\x04 cut")
+    assert found(verify_checkpoint(tmp_path)) == {"index": set()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2], ids=str)
+def test_nan_and_inf_are_found_and_large_numbers_are_not(save, tmp_path, dtype):
+    model = nn.Module()
+    for name, fill, last in (("nan", 0, torch.nan), ("inf", 0, -torch.inf), ("large", torch.finfo(dtype).max, 0)):
+        model.register_buffer(name, torch.tensor([fill] * 7 + [last], dtype=torch.float32).to(dtype))
+    assert found(verify_checkpoint(save(model, tmp_path))) == {"nan": {"nan"}, "inf": {"inf"}}
+
+
+def test_a_missing_shard_is_found(tmp_path):
+    with build_checkpoint(tmp_path) as builder:
+        builder.add_shard("weight", torch.ones(2, 4), (0, 0), (4, 4), Role.MODEL)
+    assert found(verify_checkpoint(tmp_path)) == {"coverage": {"weight"}}
+
+
+def test_the_recorded_key_list_shows_what_is_missing(tmp_path):
+    model = Toy()
+    with build_checkpoint(tmp_path, layout=stagewise.plan_stages(model, 2)) as builder:
+        for name, tensor in model.state_dict().items():
+            if not name.startswith("layers.3."):
+                builder.add(name, tensor)
+    assert found(verify_checkpoint(tmp_path)) == {"missing": {"layers.3.mix.weight", "layers.3.norm.weight"}}
+
+
+def test_a_gap_in_the_layers_needs_no_reference(tmp_path):
+    state = {name: tensor for name, tensor in Toy().state_dict().items() if not name.startswith("layers.1.")}
+    result = verify_checkpoint(stock_save(state, tmp_path))
+    assert found(result) == {"gap": {"layers.1"}}
+    assert any("--against" in line for line in result.not_checked)
+
+
+def test_activations_in_a_sequential_are_no_lost_layers(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
+    assert verify_checkpoint(stock_save(model.state_dict(), tmp_path)).ok
+
+
+def test_optimizer_state_without_its_weights_shows_their_loss(tmp_path):
+    state = full_state(*trained())
+    del state["model"]["head.weight"]
+    assert found(verify_checkpoint(stock_save(state, tmp_path))) == {"orphan": {"head.weight"}}
+
+
+def test_prefixed_keys_are_pointed_to_repair(tmp_path):
+    result = verify_checkpoint(stock_save(with_prefixes(stages_of(*trained(), [[0, 1], [2, 3]])), tmp_path))
+    assert found(result).keys() == {"prefixed"}
+
+
+def test_files_without_crcs_are_said_to_be_unchecked(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        stock_save(Toy().state_dict(), tmp_path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    result = verify_checkpoint(tmp_path)
+    assert any("without CRCs" in line for line in result.not_checked)
+    assert not any("CRC" in line for line in result.checked)
+
+
+def test_an_unknown_architecture_is_still_checked_for_its_depth(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": 6}), encoding="utf-16")
+    against = Reference.from_config(read_model_config(tmp_path))
+    result = verify_checkpoint(stock_save({"model": Toy().state_dict()}, tmp_path / "step"), against)
+    assert found(result) == {"missing": {"model.layers.4", "model.layers.5"}}
+    assert any("within layers" in line for line in result.not_checked)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("{", "not valid JSON"), ("[]", "not a JSON object"), ("{}", "num_hidden_layers"), ('{"n_layer": "2"}', "whole")],
+)
+def test_a_config_that_cannot_be_used_says_why(tmp_path, content, cause):
+    (tmp_path / "model.json").write_text(content)
+    with pytest.raises(ConfigError, match=cause):
+        Reference.from_config(read_model_config(tmp_path / "model.json"))
