@@ -4,11 +4,13 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 import torchtitan.components.validate as upstream_validate
 import torchtitan.train as upstream_train
 from torch import nn
@@ -19,6 +21,7 @@ from torchtitan.models.moe import moe
 from torchtitan.protocols.train_spec import TrainSpec
 
 from torchtitan.stagewise.device import CpuDevice
+from torchtitan.stagewise.restarts import fresh_store
 
 
 def use_cpu() -> None:
@@ -51,6 +54,27 @@ def constructing_trainer(spec: TrainSpec, validation_loader: Callable[..., Any])
         mock.patch.object(upstream_train, "CheckpointManager", lambda **arguments: None),
         mock.patch.object(upstream_validate, "build_text_validation_dataloader", validation_loader),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def surviving_restarts() -> Iterator[None]:
+    """After a restart by torchrun, ranks would read their peers' addresses from before it, and fail to connect."""
+    initialize = dist.init_process_group
+
+    def with_fresh_store(*, backend: str, timeout: timedelta, **options: Any) -> None:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        store.set_timeout(timeout)
+        initialize(
+            backend,
+            timeout=timeout,
+            store=fresh_store(store, rank, size, timeout),
+            rank=rank,
+            world_size=size,
+            **options,
+        )
+
+    with mock.patch.object(dist, "init_process_group", with_fresh_store):
         yield
 
 

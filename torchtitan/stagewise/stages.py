@@ -23,6 +23,8 @@ def layout_for(model: nn.Module, config: JobConfig) -> Layout:
     degree = settings.pipeline_parallel_degree
     if degree == 1:
         return plan_stages(model, 1)
+    if config.model.name == "gpt_oss":
+        raise LayoutError("upstream's gpt_oss cannot run as a stage. Set parallelism.pipeline_parallel_degree = 1.")
     schedule = schedules.get_schedule_class(settings.pipeline_parallel_schedule)
     single = issubclass(schedule, schedules.PipelineScheduleSingle)
     placement: Placement = "v" if schedule in _V_SCHEDULES else "loop"

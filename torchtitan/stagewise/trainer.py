@@ -1,5 +1,6 @@
 """Upstream's trainer, with name-preserving stages, tied weights and Stagewise checkpoints."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torchtitan.components.tokenizer import build_hf_tokenizer
+from torchtitan.distributed import ParallelDims
 from torchtitan.distributed import utils as dist_utils
 from torchtitan.distributed.utils import clip_grad_norm_
 from torchtitan.hf_datasets.text_datasets import build_text_dataloader
@@ -67,6 +69,10 @@ class StagewiseTrainer(Trainer):
             )
         self._steps_taken = 0
         self.checkpointer = JobCheckpoints(self)
+
+    def init_distributed(self) -> ParallelDims:
+        with patches.surviving_restarts() if self.job_config.comm.mode == "default" else contextlib.nullcontext():
+            return super().init_distributed()
 
     def train(self) -> None:
         with patches.training(self._clip_grad_norm):

@@ -69,7 +69,7 @@ def _frame(dtype: torch.dtype, sizes: Shape) -> tuple[bytes, bytes, str]:
     """The bytes that ``torch.save`` puts before and after such a tensor's own, and their checksum."""
     recorder = _FrameRecorder()
     with torch.serialization.skip_data():
-        torch.save(torch.empty(sizes, dtype=dtype, device="cpu"), recorder)  # type: ignore[arg-type]
+        torch.save(torch.empty(sizes, dtype=dtype, device="cpu"), recorder)
     raw = recorder.getvalue()
     return raw[: recorder.gap_at], raw[recorder.gap_at :], xxhash.xxh3_64_hexdigest(raw)
 

@@ -9,7 +9,8 @@ import torch
 from tests.integration.training import jobs
 
 GLOBAL_BATCH = 12
-TOLERANCE = 1e-4
+LOSS_TOLERANCE = 1e-4
+TENSOR_TOLERANCE = 1e-3  # Adam turns rounding noise in a gradient near zero into a step of full size.
 COMMON = (
     f"--training.seq_len 32 --training.global_batch_size {GLOBAL_BATCH} --checkpoint.interval 2 "
     "--checkpoint.keep_latest_k 0 --experimental.custom_import tests.integration.training.probe"
@@ -163,7 +164,7 @@ class Suite:
         jobs.assert_identical(*(jobs.read_checkpoint(jobs.step_folder(folder, 4)) for folder in (same, whole)))
         assert jobs.curve(same) == jobs.curve(whole)
         if scenario.toggle == "dropout":  # Its masks depend on the layout, so one process is no reference.
-            assert jobs.curve_difference(jobs.curve(whole), jobs.curve(self._reference("", 4))) > TOLERANCE
+            assert jobs.curve_difference(jobs.curve(whole), jobs.curve(self._reference("", 4))) > LOSS_TOLERANCE
             return None
         errors = [_errors(folder, reference, 4) for folder in (whole, other)]
         return _within_tolerance(*map(max, zip(*errors, strict=True)))
@@ -215,5 +216,7 @@ def _errors(folder, reference, step):
 
 
 def _within_tolerance(tensors, losses):
-    assert tensors < TOLERANCE and losses < TOLERANCE, f"tensors differ by {tensors:.1e}, losses by {losses:.1e}"
+    assert tensors < TENSOR_TOLERANCE and losses < LOSS_TOLERANCE, (
+        f"tensors differ by {tensors:.1e}, losses by {losses:.1e}"
+    )
     return tensors, losses

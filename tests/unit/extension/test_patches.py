@@ -1,6 +1,8 @@
 """Each test shows the upstream behaviour that a patch works around. When one fails, its patch can go."""
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from torchtitan.tools import utils
 from torchtitan.train import Trainer
 
 from torchtitan.stagewise import patches
+from torchtitan.stagewise.restarts import fresh_store
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs a machine with no GPU")
@@ -81,3 +84,28 @@ def forwards_counted_in_one_step(stage_class):
 def test_a_stages_trial_forward_still_changes_buffers(ranks):
     assert ranks(2).run(forwards_counted_in_one_step, PipelineStage) == [3, 3]
     assert ranks(2).run(forwards_counted_in_one_step, patches.BufferKeepingStage) == [2, 2]
+
+
+def test_torchruns_store_still_keeps_the_keys_of_an_earlier_start(monkeypatch):
+    agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": agent.port, "TORCHELASTIC_USE_AGENT_STORE": True}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+
+    def connect(rank, restarts):
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(restarts))
+        return next(dist.rendezvous("env://", rank, 2))[0]
+
+    def start_both(restarts):
+        stores = [connect(rank, restarts) for rank in (0, 1)]
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda rank: fresh_store(stores[rank], rank, 2, timedelta(seconds=30)), (1, 0)))
+
+    connect(0, restarts=0).set("address", "dead")
+    assert connect(0, restarts=1).check(["address"])
+
+    start_both(0)[0].set("address", "dead")
+    one, other = start_both(1)
+    assert not one.check(["address"])
+    other.set("address", "alive")
+    assert one.get("address") == b"alive"
