@@ -15,6 +15,7 @@ from stagewise.checkpoint.catalog import Catalog
 from stagewise.checkpoint.format.contents import Role
 from stagewise.checkpoint.matching import Match, judge
 from stagewise.checkpoint.ranks import Ranks, calling_dcp
+from stagewise.checkpoint.read_plan import ReadPlanner
 from stagewise.checkpoint.reader import VerifyingReader
 from stagewise.checkpoint.restore_model import ModelRestore
 from stagewise.checkpoint.restore_optimizer import OptimizerRestore
@@ -166,12 +167,9 @@ class _Restore:
         own = [name for name in per_rank if stored.contents.path_of(name)[1] == str(ranks.rank)]
         values = self._read_nested(self.catalog.extra, Role.EXTRA, 0), self._read_nested(own, Role.PER_RANK, 2)
         tensors = ([] if Role.MODEL in self._exclude else self._model.tensors()) + self._optimizer.read_values()
-        while tensors:  # Two stages of this rank may each have a tensor for one name.
-            targets = dict(tensors)
-            planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-            with calling_dcp(1):
-                dcp.load(dict(targets), storage_reader=VerifyingReader(stored, targets), planner=planner, no_dist=True)
-            tensors = [(name, tensor) for name, tensor in tensors if targets[name] is not tensor]
+        reader = VerifyingReader(stored, [name for name, _ in tensors])
+        with calling_dcp(1):
+            dcp.load({}, storage_reader=reader, planner=ReadPlanner(tensors, stored.contents.entries), no_dist=True)
         return values
 
     @torch.no_grad()

@@ -31,6 +31,9 @@ OPTIMIZER_WIDE = "optimizer_wide_state"
 EXTRA_STATE = "_extra_state"
 """Ends the key under which a module's ``get_extra_state()`` stands."""
 
+# Told by dtype, as FSDP1's ShardedTensor raises on ``is_quantized``.
+_QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+
 
 class Kind(StrEnum):
     PARAMETER = "parameter"
@@ -75,7 +78,7 @@ class ModelKey(NamedTuple):
 
 def is_dense(value: object) -> bool:
     """Whether a value is stored as a tensor. Sparse and quantized ones are stored as opaque values."""
-    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dtype not in _QUANTIZED
 
 
 def as_parts(model: Models) -> list[nn.Module]:
@@ -171,8 +174,11 @@ def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKe
         settings |= {OPTIMIZER_WIDE: wide} if wide else {}
         for position, parameter in enumerate(group["params"]):
             keys = parameters.get(id(parameter)) or [ModelKey(f"{unnamed}_{group_number}_{position}", "", parameter, 0)]
+            own = state.get(parameter, {})
+            if not all(isinstance(slot, str) for slot in own):
+                raise ConfigError(f"the optimizer state of {keys[0].name} has a key that is no string. Name its slots.")
             for name, _, _, part in keys:
-                for prefix, slots in ((STATE_PREFIX, state.get(parameter, {})), (GROUPS_PREFIX, settings)):
+                for prefix, slots in ((STATE_PREFIX, own), (GROUPS_PREFIX, settings)):
                     items += [Item(f"{prefix}{name}.{s}", kind, value, part, (), name) for s, value in slots.items()]
     return items
 

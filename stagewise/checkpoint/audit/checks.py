@@ -50,7 +50,10 @@ def check_optimizer_names(census: Census) -> IncompleteCheckpointError | None:
 
 def check_ownership(census: Census, layout: Layout) -> KeyCollisionError | None:
     """Each name belongs to one stage. This holds even where the colliding values happen to agree."""
-    whole_stages = _whole_stage_sets(census, layout)
+    owners = {name: stage.index for name in layout.shapes if (stage := layout.owner(name))}
+    stages_of = {held: frozenset(owners[n] for n in held if n in owners) for held in set(census.model_names.values())}
+    # Such a part is made of whole stages, as the unsplit model is.
+    whole = {held for held, stages in stages_of.items() if all(n in held for n, s in owners.items() if s in stages)}
     replicas = max(1, len(census.claims) // layout.pp_degree)
     gaps = any(name not in census.holdings for name in layout.shapes)
     names = []
@@ -61,7 +64,7 @@ def check_ownership(census: Census, layout: Layout) -> KeyCollisionError | None:
         ranks = {rank for rank, _ in holders}
         sets = {census.model_names[holder] for holder in holders}
         twice_on_one_rank = len(holders) > len(ranks)
-        on_unlike_parts = len(sets) > 1 and not sets <= whole_stages
+        on_unlike_parts = len({stages_of[held] for held in sets}) > 1 and not sets <= whole
         # A renumbered stage can look just like another, but then there are too many of it and none of itself.
         in_place_of_another_stage = gaps and len(ranks) > replicas
         if twice_on_one_rank or on_unlike_parts or in_place_of_another_stage:
@@ -113,17 +116,6 @@ def who(holders: Iterable[int]) -> str:
     if len(ranks) == 1:
         return f"two parts of rank {ranks[0]}"
     return f"ranks {ranks[0]} and {ranks[1]}" if len(ranks) == 2 else f"ranks {fold_numbers(ranks)}"
-
-
-def _whole_stage_sets(census: Census, layout: Layout) -> set[frozenset[str]]:
-    """The parts' name sets that are made of whole stages, as the unsplit model's is."""
-    owners = {name: stage.index for name in layout.shapes if (stage := layout.owner(name))}
-    whole = set()
-    for names in set(census.model_names.values()):
-        stages = {owners.get(name) for name in names}
-        if all(name in names for name, stage in owners.items() if stage in stages):
-            whole.add(names)
-    return whole
 
 
 def _differences_from_model(census: Census, layout: Layout) -> Iterable[str]:

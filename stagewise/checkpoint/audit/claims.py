@@ -59,16 +59,14 @@ def take_stock(items: Iterable[Item]) -> list[Piece]:
         if kind in MODEL_KINDS:
             twin_of = first_name.get(id(value), "")
             first_name.setdefault(id(value), name)
-        for offsets, local in _local_shards(name, value, known_offsets):
+        for offsets, local in local_shards(name, value, known_offsets):
             box = tuple(value.shape), offsets, tuple(local.shape)
             claim = Claim(name, kind, part, value.dtype, *box, parameter, path, local.is_cpu, twin_of)
             pieces.append(Piece(claim, local, item))
     return pieces
 
 
-def _local_shards(
-    name: str, tensor: torch.Tensor, known: dict[object, list[Shape]]
-) -> list[tuple[Shape, torch.Tensor]]:
+def local_shards(name: str, tensor: torch.Tensor, known: dict[object, list[Shape]]) -> list[tuple[Shape, torch.Tensor]]:
     """Working out where a shard lies is slow, so ``known`` keeps the answer for tensors that are sharded alike."""
     if tensor.is_meta:
         raise ConfigError(f"{name} is on the meta device and has no values. Call to_empty() and initialize it first.")
@@ -77,7 +75,7 @@ def _local_shards(
     if not isinstance(tensor, DTensor):
         return _shards_as_dcp_sees_them(tensor)
     if any(placement.is_partial() for placement in tensor.placements):
-        raise ConfigError(f"{name} is a partial sum on each rank. Call redistribute() to reduce it before saving.")
+        raise ConfigError(f"{name} is a partial sum on each rank. Call redistribute() to reduce it first.")
     local = tensor.to_local()
     if hasattr(local, "__create_write_items__"):  # It may hold several shards.
         return _shards_as_dcp_sees_them(tensor)

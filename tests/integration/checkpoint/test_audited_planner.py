@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import DeviceMesh
@@ -55,14 +57,25 @@ def test_a_renumbered_llama_is_refused_before_any_data_is_written(ranks, tmp_pat
         assert_same(stored(folder)["model"], half)
 
 
-def save_replicas(path, way):
-    return guarded(spread(Net(vocabulary=3), way)[0].state_dict(), path)
+def save_replicas(path, way, how):
+    return guarded(spread(Net(vocabulary=3), way)[0].state_dict(), path, how=how)
 
 
+@pytest.mark.parametrize("how", ["sync", "thread"])
 @pytest.mark.parametrize("way", ["tp", "fsdp", "hsdp", "fsdp x tp", "pp x tp"])
-def test_true_replicas_and_shards_are_accepted(ranks, tmp_path, way):
-    assert ranks(4).run(save_replicas, tmp_path / "step", way) == [None] * 4
+def test_true_replicas_and_shards_are_accepted(ranks, tmp_path, way, how):
+    assert ranks(4).run(save_replicas, tmp_path / "step", way, how) == [None] * 4
     assert_same(stored(tmp_path / "step"), tensors_of(Net(vocabulary=3)))
+
+
+def save_sharded_tensor(path):
+    spec = ChunkShardingSpec(0, [f"rank:{rank}/cpu" for rank in (1, 0)])
+    return guarded({"w": sharded_tensor.full(spec, (6, 2), float(dist.get_rank()))}, path)
+
+
+def test_the_sharded_tensors_of_fsdp1_are_accepted(ranks, tmp_path):
+    assert ranks(2).run(save_sharded_tensor, tmp_path / "step") == [None, None]
+    assert stored(tmp_path / "step")["w"][:, 0].tolist() == [1, 1, 1, 0, 0, 0]
 
 
 def save_batch_norm(path, options):

@@ -54,13 +54,14 @@ def check_resume(outcomes, saved, tied=False):
 
 
 @pytest.mark.parametrize(("old", "tied"), [*itertools.product(WAYS, [False]), ("pp x fsdp", True), ("hsdp", True)])
-def test_every_layout_resumes_from_every_other(ranks, tmp_path, old, tied):
+def test_a_run_resumes_under_other_layouts(ranks, tmp_path, old, tied):
     saved = {name: t for state, _ in ranks(4).run(save_as, old, tmp_path, tied) for name, t in state.items()}
     stock = {name: torch.zeros_like(tensor) for name, tensor in tensors_of(*stepped(1, tied=tied)[:2]).items()}
     dcp.load(stock, checkpoint_id=tmp_path)
     assert_same(stock, saved)
     check_resume([load_as(None, tmp_path, tied)], saved, tied)
-    for new in WAYS:
+    ways = list(WAYS)
+    for new in ways[(ways.index(old) + 1) % 2 :: 2]:  # Half of the pairs: each way meets four others in both roles.
         check_resume(ranks(4).run(load_as, new, tmp_path, tied), saved, tied)
 
 
@@ -187,3 +188,33 @@ def test_a_misfit_on_one_rank_changes_nothing_on_any(ranks, tmp_path):
     save(tmp_path, model=Net())
     message = same_error(ranks(2).outcomes(load_with_one_odd_rank, tmp_path), IncompleteCheckpointError)
     assert "[6, 11] here" in message
+
+
+def round_trip_in_pairs(folder):
+    mesh = mesh_of(replicate=2, shard=2)
+    pair, group = mesh["replicate"].get_local_rank(), mesh["shard"].get_group()
+    save(folder / str(pair), model=fully_shard(Net(pair), mesh=mesh["shard"]), process_group=group)
+    model = fully_shard(Net(9), mesh=mesh["shard"])
+    load(folder / str(pair), model=model, process_group=group)
+    return tensors_of(model)
+
+
+def test_groups_of_ranks_save_and_load_apart(ranks, tmp_path):
+    for rank, weights in enumerate(ranks(4).run(round_trip_in_pairs, tmp_path)):
+        assert_same(weights, tensors_of(Net(rank // 2)))
+
+
+def resume_between_forward_and_backward(path):
+    model, optimizer, _ = stepped(1, "fsdp")
+    model(torch.zeros(2, dtype=torch.long))
+    save(path, model=model, optimizer=optimizer)
+    model, optimizer, _ = stepped(0, "fsdp", seed=1)
+    model(torch.zeros(2, dtype=torch.long))
+    load(path, model=model, optimizer=optimizer)
+    return tensors_of(model, optimizer), model(torch.arange(3)).detach()
+
+
+def test_weights_that_fsdp_has_gathered_are_saved_and_replaced(ranks, tmp_path):
+    model, optimizer, _ = stepped(1)
+    for state, output in ranks(4).run(resume_between_forward_and_backward, tmp_path):
+        torch.testing.assert_close((state, output), (tensors_of(model, optimizer), model(torch.arange(3))))

@@ -114,6 +114,25 @@ def test_a_layout_accepts_replicas_virtual_stages_and_the_unsplit_model():
         assert sorted(name for names in written for name in names) == sorted(Net().state_dict())
 
 
+def test_the_ranks_of_a_stage_may_each_hold_their_own_experts():
+    model = Net()
+    model.layers[0].experts = nn.ModuleDict({"0": nn.Linear(1, 1), "1": nn.Linear(1, 1)})
+    layout, (first, last) = stages(model)
+    ranks = [copy.deepcopy(first), first, last, last]
+    for rank in range(2):
+        del ranks[rank][0].layers[0].experts[str(rank)]
+    written = audit(*map(held, ranks), layout=layout)
+    assert sorted(name for names in written for name in names) == sorted(model.state_dict())
+
+
+def test_a_renumbered_middle_stage_is_caught_though_it_looks_like_a_part_of_the_first():
+    model = Net(layers=6)
+    modules = [["embed", "layers.0", "layers.1"], ["layers.2", "layers.3"], ["layers.4", "layers.5", "head"]]
+    layout, (first, _, last) = stages(model, 3, modules=modules)
+    with pytest.raises(KeyCollisionError, match="ranks 0 and 1 hold tensors of different stages"):
+        audit(held(first), held(sliced(model, 2, 4)), held(last), layout=layout)
+
+
 @pytest.mark.parametrize("other", [nn.Linear(2, 3), nn.Linear(2, 2).double()], ids=["shape", "dtype"])
 def test_one_name_has_one_shape_and_dtype(other):
     with pytest.raises(KeyCollisionError, match="different shape, dtype or role"):

@@ -148,3 +148,11 @@ def test_wrappers_on_either_side_leave_the_names_alone(tmp_path, wrapper, side):
         del blocks[0].counter
     assert counters[1].state == "saved"
     assert_same(tensors_of(*pairs[1]), tensors_of(*pairs[0]))
+
+
+def test_autograd_notices_that_a_load_changed_the_weights(tmp_path, saved):
+    model = Net(seed=1)
+    loss = model(torch.zeros(2, dtype=torch.long)).sum()
+    load(tmp_path, model=model)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -193,3 +193,10 @@ def test_an_optimizer_of_another_model_is_refused(tmp_path):
     save(tmp_path, model=model, optimizer=optimizer)
     with pytest.raises(ConfigError, match="parameters that the model does not"):
         load(tmp_path, model=Net(), optimizer=optimizer)
+
+
+def test_a_slot_that_could_not_come_back_under_its_key_is_refused(tmp_path):
+    model, optimizer = trained()
+    optimizer.state[model.head.weight][0] = 1.0
+    with pytest.raises(ConfigError, match=r"head\.weight .* no string"):
+        save(tmp_path, model=model, optimizer=optimizer)
