@@ -52,7 +52,7 @@ class ModelRestore:
                 part.load_state_dict(filled | replaced, strict=False)
 
     def _match(self, key: ModelKey) -> None:
-        if is_dense(key.value) and key.value.is_meta:
+        if is_dense(key.value) and key.value.device.type == "meta":
             raise ConfigError(
                 f"{key.name} is on the meta device, so nothing can be loaded into it. Call to_empty() first."
             )

@@ -60,6 +60,8 @@ def take_stock(items: Iterable[Item]) -> list[Piece]:
             twin_of = first_name.get(id(value), "")
             first_name.setdefault(id(value), name)
         for offsets, local in local_shards(name, value, known_offsets):
+            if local.is_meta:
+                raise ConfigError(f"{name} is on the meta device and has no values. Call to_empty() and initialize it.")
             box = tuple(value.shape), offsets, tuple(local.shape)
             claim = Claim(name, kind, part, value.dtype, *box, parameter, path, local.is_cpu, twin_of)
             pieces.append(Piece(claim, local, item))
@@ -68,8 +70,6 @@ def take_stock(items: Iterable[Item]) -> list[Piece]:
 
 def local_shards(name: str, tensor: torch.Tensor, known: dict[object, list[Shape]]) -> list[tuple[Shape, torch.Tensor]]:
     """Working out where a shard lies is slow, so ``known`` keeps the answer for tensors that are sharded alike."""
-    if tensor.is_meta:
-        raise ConfigError(f"{name} is on the meta device and has no values. Call to_empty() and initialize it first.")
     if type(tensor) in (torch.Tensor, nn.Parameter):
         return [((0,) * tensor.ndim, tensor)]
     if not isinstance(tensor, DTensor):

@@ -69,13 +69,13 @@ def test_true_replicas_and_shards_are_accepted(ranks, tmp_path, way, how):
 
 
 def save_sharded_tensor(path):
-    spec = ChunkShardingSpec(0, [f"rank:{rank}/cpu" for rank in (1, 0)])
+    spec = ChunkShardingSpec(0, [f"rank:{rank}/cpu" for rank in (0, 1, 0)])
     return guarded({"w": sharded_tensor.full(spec, (6, 2), float(dist.get_rank()))}, path)
 
 
 def test_the_sharded_tensors_of_fsdp1_are_accepted(ranks, tmp_path):
     assert ranks(2).run(save_sharded_tensor, tmp_path / "step") == [None, None]
-    assert stored(tmp_path / "step")["w"][:, 0].tolist() == [1, 1, 1, 0, 0, 0]
+    assert stored(tmp_path / "step")["w"][:, 0].tolist() == [0, 0, 1, 1, 0, 0]
 
 
 def save_batch_norm(path, options):
