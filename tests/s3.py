@@ -49,7 +49,7 @@ class S3Server:
         import botocore.config
         import botocore.session
 
-        config = botocore.config.Config(retries={"total_max_attempts": 1}, read_timeout=10, proxies={})
+        config = botocore.config.Config(retries={"total_max_attempts": 3}, read_timeout=10, proxies={})
         with environment_set(self.environment):
             self.client = botocore.session.get_session().create_client("s3", endpoint_url=self.endpoint, config=config)
         deadline = time.monotonic() + 120
@@ -105,14 +105,17 @@ class Prefix:
 @contextlib.contextmanager
 def environment_set(environment):
     """Point this process at the server, and at nothing else."""
-    import s3fs
+    from s3fs import S3FileSystem
+
+    from stagewise.checkpoint.storage.s3 import BoundedS3
 
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]:
             patch.delenv(name)
         for name, value in environment.items():
             patch.setenv(name, value)
-        s3fs.S3FileSystem.clear_instance_cache()  # A cached client remembers the endpoint of an earlier server.
+        for client in (S3FileSystem, BoundedS3):
+            client.clear_instance_cache()  # A cached client remembers the endpoint of an earlier server.
         yield
 
 

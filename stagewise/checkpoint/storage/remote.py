@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
@@ -33,12 +32,10 @@ class RemoteStore(Store):
         if self._is_s3 and re.search(r"\?|^s3a?://[^/]*@|^s3a?://(?!arn:)[^/]*:", location):
             raise ConfigError(f"an S3 URL is s3://bucket/prefix, with no user, port or query. {_S3_CREDENTIALS}")
         try:
-            self._fs, root = fsspec.core.url_to_fs(location, **(_s3_options() if self._is_s3 else {}))
+            self._fs, root = _connect_s3(location) if self._is_s3 else fsspec.core.url_to_fs(location)
         except Exception as error:  # Some drivers connect here.
             remedy = "Install s3fs." if self._is_s3 else "Check the URL, and install its fsspec driver."
             raise ConfigError(f"cannot open {self}: {self._describe(error)}. {remedy}") from None
-        if self._is_s3:
-            self._fs.retries = 1
         self._root = root.rstrip("/")
 
     @property
@@ -130,7 +127,9 @@ class RemoteStore(Store):
             self._fs.invalidate_cache()  # Other ranks write here too.
             try:
                 return action()
-            except FileNotFoundError:
+            except FileNotFoundError as error:
+                if "NoSuchBucket" in str(error.__cause__):  # A misspelt bucket must not pass for a run not yet begun.
+                    raise
                 return None
 
         return self.attempt(verb, name, fresh)
@@ -144,12 +143,10 @@ class RemoteStore(Store):
         return other
 
 
-def _s3_options() -> dict[str, Any]:
-    """botocore, s3fs and ``attempt`` each retry, and their product would hide an outage for half an hour."""
-    config = dict(fsspec.config.conf.get("s3", {}).get("config_kwargs", {}))
-    if "AWS_MAX_ATTEMPTS" not in os.environ:
-        config.setdefault("retries", {"mode": "standard", "total_max_attempts": 3})
-    return {"config_kwargs": config, "use_listings_cache": False}
+def _connect_s3(url: str) -> tuple[Any, str]:
+    from stagewise.checkpoint.storage.s3 import BoundedS3  # s3fs is optional.
+
+    return BoundedS3.configured(), url.partition("://")[2]
 
 
 def _secrets_in(url: str) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import os
 import signal
 from functools import partial
 
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
@@ -113,14 +114,12 @@ def test_an_overwrite_killed_just_before_its_commit_leaves_the_old_step(job, s3)
 
 
 def signal_the_server_in_a_save(url, server, number, read_timeout):
-    import s3fs
-
-    # Shorter waits, and as many attempts.
-    store.RETRY_DELAYS, s3fs.S3FileSystem.read_timeout = (0.01, 0.01, 0.01), read_timeout
+    fsspec.config.conf["s3"] = {"config_kwargs": {"read_timeout": read_timeout}}
     run = own_stage()
     with run.checkpointer(url, keep=1, background=True) as checkpointer:
         run.save(checkpointer, 1)
         checkpointer.wait()
+        store.RETRY_DELAYS = (0,)
         if dist.get_rank() == 1:
             once = [True]
             before(DataFile, "add_tensor", partial(os.kill, server, number), lambda *_: once and once.pop())
@@ -131,7 +130,7 @@ def test_a_server_that_freezes_or_dies_in_a_save_is_an_error_on_every_rank(job, 
     with running_server(tmp_path) as server, environment_set(server.environment):
         s3, pid = Prefix(server, "run"), server.process.pid
         call = with_environment, s3.environment, signal_the_server_in_a_save, s3.url, pid
-        assert_all_raised(job(2).outcomes(*call, signal.SIGSTOP, 1, timeout=90), StorageError, f"{s3.url}/step-2")
+        assert_all_raised(job(2).outcomes(*call, signal.SIGSTOP, 2, timeout=90), StorageError, f"{s3.url}/step-2")
         server.process.send_signal(signal.SIGCONT)
         assert Run().resume(s3.url, read_only=True) == (1, 1)
         call = with_environment, s3.environment, signal_the_server_in_a_save, f"{s3.url}-2", pid
