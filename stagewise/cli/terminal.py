@@ -76,6 +76,8 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         progress.TimeRemainingColumn(),
         console=console(stderr=True),
         transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
         disable=not sys.stderr.isatty(),
     ) as bars:
         task = bars.add_task(printable(label), total=None)

@@ -203,7 +203,7 @@ def _stage_rows(contents: Contents) -> tuple[str | None, list[StageRow]]:
             owner = layout.owner(cut.parameter if cut else name)
             groups.setdefault(owner.index if owner else None, []).append(name)
         return "layout", [row(s.index, s.rank, groups.get(s.index, []), fold_names(s.modules)) for s in layout.stages]
-    prefixed = any(stage_prefix(name) is not None for name in contents.entries)
+    prefixed = any(stage_prefix(name) is not None for name in contents.names(Role.MODEL))
     for name, entry in contents.entries.items():
         groups.setdefault(stage_prefix(name) if prefixed else writer_of(entry), []).append(name)
     if not prefixed and (None in groups or len(groups) < 2):

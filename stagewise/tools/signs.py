@@ -7,15 +7,23 @@ from collections.abc import Iterator
 from stagewise.checkpoint.format.contents import Contents, Entry, Role
 from stagewise.names import fold_names, fold_numbers, printable, split_at_layer
 from stagewise.tools.findings import Finding, about
-from stagewise.tools.naming import container_prefix, is_head, layer_lists, split_optimizer_name, stage_prefix
+from stagewise.tools.naming import (
+    container_prefix,
+    is_embedding,
+    is_head,
+    layer_lists,
+    split_optimizer_name,
+    stage_prefix,
+)
 
 _WRITER = re.compile(r"__([0-9]+)_[0-9]+\.")
+_LAYERS = re.compile(r"(layers?|blocks?|(^|\.)h)\.$")
 _LONGEST_GAP = 100_000
 _USE_A_REFERENCE = "Check it with --against and the model's config.json or job TOML."
 
 
 def find_signs(contents: Contents) -> Iterator[Finding]:
-    if prefixed := [name for name in contents.entries if stage_prefix(name) is not None]:
+    if prefixed := [name for name in contents.names(Role.MODEL) if stage_prefix(name) is not None]:
         yield about(
             "prefixed",
             prefixed,
@@ -43,9 +51,7 @@ def is_list_of_blocks(layers: dict[int, list[str]]) -> bool:
 def _gaps(names: list[str]) -> Iterator[Finding]:
     for head, layers in layer_lists(names).items():
         if absent := [f"{head}{n}" for n in range(min(max(layers), _LONGEST_GAP)) if n not in layers]:
-            certain = is_list_of_blocks(layers) or bool(
-                re.search(r"(^|\.)(layers?|blocks|h)\.$", head) and _alike(layers)
-            )
+            certain = bool(_LAYERS.search(head)) and (is_list_of_blocks(layers) or _has_neighbours(layers))
             cause = "A stage was not saved." if certain else "That is right only if those modules have no weights."
             held = printable(fold_names(f"{head}{number}" for number in layers)[0])
             yield about("gap", absent, f"There is no {{}}, although there is {held}. {cause}", certain)
@@ -56,7 +62,7 @@ def _gaps(names: list[str]) -> Iterator[Finding]:
             yield about("gap", lacking, "There is no {}, which the other layers have.", certain=False)
 
 
-def _alike(layers: dict[int, list[str]]) -> bool:
+def _has_neighbours(layers: dict[int, list[str]]) -> bool:
     """Whether two of the numbers are neighbours, as they never are where an activation follows each layer."""
     return any(number + 1 in layers for number in layers)
 
@@ -87,6 +93,7 @@ def _collision(contents: Contents) -> Iterator[Finding]:
     ranks = {rank for names in scattered for name in names if (rank := writer_of(entries[name])) is not None}
     heads = [name for name in model if is_head(name) and writer_of(entries[name]) in ranks - {min(ranks, default=0)}]
     if not heads:
+        yield from _ends_without_layers(contents, {writer_of(entries[name]) for names in layers for name in names})
         return
     sharing = {writer_of(entries[heads[0]])}
     for names in scattered:
@@ -106,6 +113,17 @@ def _collision(contents: Contents) -> Iterator[Finding]:
             f"and a collision if they were pipeline stages. {_USE_A_REFERENCE}"
         )
         yield about("collision", shared, message, certain=False)
+
+
+def _ends_without_layers(contents: Contents, layer_writers: set[int | None]) -> Iterator[Finding]:
+    """With ``dedup_save_to_lowest_rank``, or an embedding larger than the layers, one rank writes them all."""
+    ends = [name for name in contents.names(Role.MODEL) if is_embedding(name) or is_head(name)]
+    if layer_writers and (alone := [name for name in ends if writer_of(contents.entries[name]) not in layer_writers]):
+        message = (
+            "The rank that wrote {} wrote no layer. If it was a pipeline stage with layers, "
+            f"they were dropped in a collision. {_USE_A_REFERENCE}"
+        )
+        yield about("collision", alone, message, certain=False)
 
 
 def _written_out_of_turn(contents: Contents, ranks: set[int | None]) -> bool:

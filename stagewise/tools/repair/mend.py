@@ -123,6 +123,7 @@ def _stages(source: Source, parts: list[Part], choices: Choices) -> list[Part]:
         raise ConfigError("--placement also needs --stages-per-rank here, to cut each rank's layers into stages.")
     if not choices.order:
         order.check_ends(stages, parts)
+        order.check_distinct(parts)
         if not choices.against:
             order.check_last_stage(stages, source.where)
     return stages

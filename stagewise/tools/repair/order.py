@@ -1,8 +1,10 @@
 """The order of the stages. It is taken from their labels only where those leave no doubt."""
 
+import math
 from collections.abc import Sequence
 
 from stagewise.checkpoint.format.contents import Role
+from stagewise.checkpoint.format.datafile import block_checksums
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import fold_numbers, printable, split_at_layer, summarize_names
 from stagewise.tools.naming import is_embedding, is_head
@@ -88,6 +90,25 @@ def check_ends(ordered: Sequence[Part], parts: Sequence[Part]) -> None:
             held = summarize_names(filter(belongs, holders[0].names(Role.MODEL)))
             reason = f"By its number {end.label} is the {which} stage, but {held} is in {holders[0].label}."
             raise AmbiguousOrderError(reason, parts, placement=True)
+
+
+def check_distinct(parts: Sequence[Part]) -> None:
+    """Replicas of one stage, taken for stages, would make a model with each layer twice."""
+    by_names: dict[frozenset[str], list[Part]] = {}
+    for part in parts:
+        by_names.setdefault(frozenset(part.names(Role.MODEL)), []).append(part)
+    for names, alike in by_names.items():
+        layers = [name for name in sorted(names) if split_at_layer(name) and alike[0].values[name].dtype]
+        if len(alike) < 2 or not layers:
+            continue
+        largest, seen = max(layers, key=lambda name: math.prod(alike[0].values[name].shape)), dict[str, Part]()
+        for part in alike:
+            if (twin := seen.setdefault(block_checksums(part.values[largest].read()), part)) is not part:
+                reason = (
+                    f"{twin.label} and {part.label} have the same {largest}, as replicas do. "
+                    "Leave out each replica with --drop, unless they are stages that began from one seed."
+                )
+                raise AmbiguousOrderError(reason, parts)
 
 
 def check_last_stage(ordered: Sequence[Part], where: str) -> None:

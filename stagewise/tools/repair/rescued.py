@@ -1,6 +1,7 @@
 """Reading a rescue folder: the ranks' own copies, put together into one part for each stage."""
 
 import contextlib
+import math
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from stagewise.tools.paths import RESCUE_PART
 from stagewise.tools.repair.parts import Part, Source, Value
 
 Shards = dict[Box, tuple[StoredCheckpoint, Chunk]]
+Fingerprints = dict[str, Any]
 
 
 def read_rescue(store: Store, stack: contextlib.ExitStack) -> Source:
@@ -30,7 +32,7 @@ def read_rescue(store: Store, stack: contextlib.ExitStack) -> Source:
     sharing: dict[tuple[tuple[int, ...], int], list[StoredCheckpoint]] = {}
     for (rank, part), copy in copies.items():
         sharing.setdefault((tuple(facts[rank, part].get("peers", [rank])), part), []).append(copy)
-    prints: list[dict[str, Any]] = []
+    parts: list[tuple[Part, Fingerprints]] = []
     for (peers, number), group in sharing.items():
         part, fingerprints = Part(f"rank-{peers[0]}.part-{number}", (peers[0], number)), {}
         for name in dict.fromkeys(name for copy in group for name in copy.contents.entries):
@@ -42,24 +44,35 @@ def read_rescue(store: Store, stack: contextlib.ExitStack) -> Source:
                 continue
             for own in [[copy] for copy in holders] if _is_whole(name, holders[:1]) else [holders]:
                 source.enter([_joined(name, own, source)], {}, own[0].contents.details["rescue"]["rank"])
-        if part.values and not _is_replica(part, fingerprints, prints, source):
-            source.parts.append(part)
-            prints.append(fingerprints)
+        parts += [(part, fingerprints)] if part.values else []
+    source.parts = _without_replicas(parts, source.notes)
     return source
 
 
-def _is_replica(part: Part, own: dict[str, Any], earlier: list[dict[str, Any]], source: Source) -> bool:
+def _without_replicas(parts: list[tuple[Part, Fingerprints]], notes: list[str]) -> list[Part]:
+    groups: list[list[tuple[Part, Fingerprints]]] = []
+    for found in parts:
+        if group := next((group for group in groups if _look_alike(*group[0], *found)), None):
+            group.append(found)
+        else:
+            groups.append([found])
+    # Every stage has equally many replicas. Otherwise some are stages that began from one seed, or have drifted.
+    if len({len(group) for group in groups}) > 1:
+        return [part for part, _ in parts]
+    for (kept, own), *replicas in groups:
+        if replicas:
+            unlike = {name for _, theirs in replicas for name in own if own[name] != theirs[name]}
+            but = f" They differ in {summarize_names(unlike)}, and its values are kept." if unlike else ""
+            notes.append(f"{kept.label} stands for its replicas, {summarize_names(p.label for p, _ in replicas)}.{but}")
+    return [group[0][0] for group in groups]
+
+
+def _look_alike(one: Part, own: Fingerprints, other: Part, theirs: Fingerprints) -> bool:
     """Two stages can have the same names, and the same norms at first, but most of their weights differ."""
-    sizes = {name: torch.Size(part.values[name].shape).numel() for name in part.names(Role.MODEL)}
-    for kept, theirs in zip(source.parts, earlier, strict=True):
-        if kept.numbers[0] == part.numbers[0] or own.keys() != theirs.keys():
-            continue
-        unlike = [name for name in own if own[name] != theirs[name]]
-        if 2 * sum(sizes.get(name, 0) for name in unlike) < sum(sizes.values()):
-            but = f" but for {summarize_names(unlike)}, and the first one's values are kept" if unlike else ""
-            source.notes.append(f"{part.label} is a replica of {kept.label}{but}.")
-            return True
-    return False
+    if one.numbers[0] == other.numbers[0] or own.keys() != theirs.keys():
+        return False
+    sizes = {name: math.prod(one.values[name].shape) for name in one.names(Role.MODEL)}
+    return 2 * sum(size for name, size in sizes.items() if own[name] != theirs[name]) < sum(sizes.values())
 
 
 def _shards(name: str, holders: list[StoredCheckpoint]) -> Shards:

@@ -161,6 +161,15 @@ def test_differing_copies_of_a_weight_are_not_chosen_between_silently(tmp_path):
     assert_restores(repair(tmp_path / "in", tmp_path / "out", take={"model.norm": "PP1"}), model, optimizer)
 
 
+def test_replicas_are_not_taken_for_more_layers(tmp_path):
+    model, optimizer = trained()
+    first, last = stages_of(model, optimizer, HALVES)
+    stock_save(with_prefixes([first, first, last, last]), tmp_path / "in")
+    with pytest.raises(AmbiguousOrderError, match="--drop"):
+        repair(tmp_path / "in", tmp_path / "out")
+    assert_restores(repair(tmp_path / "in", tmp_path / "out", drop=["PP1", "PP3"]), model, optimizer)
+
+
 def test_a_refused_save_is_mended_from_its_rescue_folder(tmp_path):
     model, optimizer = trained()
     parts, optimizers = zip(*stages_of(model, optimizer, [[0], [1, 2, 3]]), strict=True)

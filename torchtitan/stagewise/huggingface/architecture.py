@@ -169,8 +169,7 @@ def _llama3_rope(args: LlamaArgs) -> dict[str, Any]:
         "high_freq_factor": float(scaling.high_freq_factor),
         "original_max_position_embeddings": scaling.original_max_position_embeddings,
     }
-    stretched = int(scaling.scaling_factor * scaling.original_max_position_embeddings)
-    return {"rope_scaling": rope, "max_position_embeddings": max(args.max_seq_len, stretched)}
+    return {"rope_scaling": rope}
 
 
 def _experts(config: ModelConfig) -> dict[str, Any]:

@@ -51,8 +51,11 @@ def companion_files(
         config["max_position_embeddings"] = longest
         if generation := origin.read(GENERATION_FILE):
             files[GENERATION_FILE] = generation
-    elif files:
-        config = _special_tokens(files) | config
+    else:
+        config = (_special_tokens(files) if files else {}) | config
+        if rope := config["rope_scaling"]:  # Transformers wants a context beyond the one that is being stretched.
+            stretched = int(rope["factor"] * rope["original_max_position_embeddings"])
+            config["max_position_embeddings"] = max(config["max_position_embeddings"], stretched)
     config |= {"dtype": dtype, "torch_dtype": dtype}
     return files | {CONFIG_FILE: (json.dumps(config, indent=2) + "\n").encode()}
 
