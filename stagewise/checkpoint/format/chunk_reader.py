@@ -74,7 +74,7 @@ class ChunkReader:
     def scan(self, name: str, chunk: Chunk, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """Verify a chunk of a tensor, yielding its elements in flat pieces. Each piece overwrites the last."""
         if chunk.payload is None:
-            yield self._read_foreign_tensor(name, chunk, dtype).reshape(-1)
+            yield from self._scan_foreign(name, chunk, dtype)
             return
         self._verify_frame(name, chunk, dtype)
         count, step = math.prod(chunk.sizes), BLOCK_BYTES // dtype.itemsize
@@ -90,12 +90,40 @@ class ChunkReader:
             with zipfile.ZipFile(self._window(name, chunk)) as archive:
                 if not any(member.CRC for member in archive.infolist()):
                     return False
-                if all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist()):
-                    if archive.testzip() is None:
-                        return True
+                stored = all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+                if stored and archive.testzip() is None:
+                    return True
         except (zipfile.BadZipFile, EOFError, ValueError, OSError, RuntimeError, OverflowError):
             pass
         raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its CRC.")
+
+    def _scan_foreign(self, name: str, chunk: Chunk, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+        """One pass through a small buffer where the archive is just the tensor's bytes in order; else a whole load."""
+        self._check_length(name, chunk)
+        try:
+            with zipfile.ZipFile(self._window(name, chunk)) as archive:
+                if payload := self._plain_payload(archive, name, chunk, dtype):
+                    buffer = torch.empty(BLOCK_BYTES // dtype.itemsize, dtype=dtype, device="cpu")
+                    with archive.open(payload) as stream:  # It checks the CRC on reaching the end.
+                        while count := stream.readinto(host_bytes(buffer)):  # type: ignore[attr-defined]
+                            yield buffer[: count // dtype.itemsize]
+                    return
+        except (zipfile.BadZipFile, EOFError, ValueError, OSError, RuntimeError, OverflowError):
+            raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its CRC.") from None
+        yield self._read_foreign_tensor(name, chunk, dtype).reshape(-1)
+
+    def _plain_payload(
+        self, archive: zipfile.ZipFile, name: str, chunk: Chunk, dtype: torch.dtype
+    ) -> zipfile.ZipInfo | None:
+        members, size = archive.infolist(), math.prod(chunk.sizes) * dtype.itemsize
+        data = [member for member in members if member.filename.endswith("/data/0") and member.file_size == size]
+        if len(data) != 1 or not data[0].CRC or any(member.compress_type != zipfile.ZIP_STORED for member in members):
+            return None
+        if b"big" in [archive.read(member) for member in members if member is not data[0]]:  # Reading checks them.
+            return None
+        form = values.decode(self._window(name, chunk), self._where(name, chunk), "meta")
+        plain = type(form) is torch.Tensor and form.layout is torch.strided and form.is_contiguous()
+        return data[0] if plain and (form.shape, form.dtype) == (chunk.sizes, dtype) else None
 
     def _read_foreign_tensor(self, name: str, chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
         tensor = self.read_value(name, chunk)
