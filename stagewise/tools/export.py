@@ -174,7 +174,8 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         form = torch.empty(value.shape, dtype=value.dtype, device="meta")
         self.records.append(_Record(len(self.records), form.nbytes, value.read))
-        arguments = (self.records[-1], 0, value.shape, form.stride(), False, OrderedDict(), value.dtype)
+        hooks: OrderedDict[int, object] = OrderedDict()
+        arguments = (self.records[-1], 0, value.shape, form.stride(), False, hooks, value.dtype)
         return torch._utils._rebuild_tensor_v3, arguments
 
 

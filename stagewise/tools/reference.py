@@ -125,16 +125,10 @@ def _llama_spellings(config: ModelConfig, layers: int) -> tuple[Spelling, ...]:
     ]
     if family == "qwen3":
         block += [(f"self_attn.{norm}", f"attention.{norm}", (head,), False) for norm in ("q_norm", "k_norm")]
-    modules = [
-        ("model.embed_tokens", "tok_embeddings", (vocabulary, width), False),
-        *(
-            (f"model.layers.{n}.{hf}", f"layers.{n}.{titan}", *rest)
-            for n in range(layers)
-            for hf, titan, *rest in block
-        ),
-        ("model.norm", "norm", (width,), False),
-        ("lm_head", "output", (vocabulary, width), False),
-    ]
+    modules: list[tuple[str, str, Shape, bool]] = [("model.embed_tokens", "tok_embeddings", (vocabulary, width), False)]
+    for n in range(layers):
+        modules += [(f"model.layers.{n}.{hf}", f"layers.{n}.{titan}", shape, bias) for hf, titan, shape, bias in block]
+    modules += [("model.norm", "norm", (width,), False), ("lm_head", "output", (vocabulary, width), False)]
     spellings = []
     for library in (0, 1):
         shapes = {f"{module[library]}.weight": module[2] for module in modules}

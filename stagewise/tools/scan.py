@@ -72,7 +72,7 @@ def scan_checkpoint(stored: StoredCheckpoint, skip: Collection[str], progress: P
 def _thread_count(stored: StoredCheckpoint) -> int:
     if not isinstance(stored.store, LocalStore):  # Not every fsspec driver may be shared by threads.
         return 1
-    # A chunk from elsewhere is in memory whole while it is checked. Ours pass through a small buffer.
+    # A chunk from elsewhere may have to be in memory whole. Ours always pass through a small buffer.
     return min(os.cpu_count() or 1, _MOST_THREADS if stored.contents.format_version else 2)
 
 

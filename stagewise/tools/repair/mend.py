@@ -86,7 +86,7 @@ def plan_repair(source: Source, choices: Choices | None = None) -> RepairPlan:
 
 def write_repair(plan: RepairPlan, out: Store, progress: Progress | None = None) -> Written:
     sizes = {name: math.prod(v.shape) * v.dtype.itemsize for name, v in plan.values.items() if v.dtype}
-    meter, first_name = Meter(sum(sizes.values()), progress), {}
+    meter, first_name = Meter(sum(sizes.values()), progress), dict[object, str]()
     nested = any(len(value.path) > 1 for value in plan.values.values() if value.role is Role.MODEL)
     details = {
         "repaired_from": [s.source for s in plan.stages],

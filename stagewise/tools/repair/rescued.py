@@ -30,8 +30,8 @@ def read_rescue(store: Store, stack: contextlib.ExitStack) -> Source:
             "If the ranks wrote to disks of their own, bring their folders together first."
         )
     sharing: dict[tuple[tuple[int, ...], int], list[StoredCheckpoint]] = {}
-    for (rank, part), copy in copies.items():
-        sharing.setdefault((tuple(facts[rank, part].get("peers", [rank])), part), []).append(copy)
+    for (rank, number), copy in copies.items():
+        sharing.setdefault((tuple(facts[rank, number].get("peers", [rank])), number), []).append(copy)
     parts: list[tuple[Part, Fingerprints]] = []
     for (peers, number), group in sharing.items():
         part, fingerprints = Part(f"rank-{peers[0]}.part-{number}", (peers[0], number)), {}

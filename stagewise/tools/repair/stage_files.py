@@ -7,7 +7,7 @@ import re
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -50,7 +50,7 @@ def _varying_numbers(labels: list[str]) -> list[tuple[int, ...]]:
     return list(zip(*(column for column in columns if len(set(column)) > 1), strict=True)) or [()] * len(labels)
 
 
-def _record_sizes(stream: io.BufferedReader) -> set[tuple[int, int]]:
+def _record_sizes(stream: IO[bytes]) -> set[tuple[int, int]]:
     """Where the bytes of each uncompressed member of a zip file begin, and how many they are."""
     records = set()
     for member in zipfile.ZipFile(stream).infolist():
@@ -98,7 +98,7 @@ class _StageFile:
         elif not isinstance(value, torch.Tensor):
             yield Value(Role.EXTRA, path, None, (), lambda: value)
         elif type(value) in (torch.Tensor, torch.nn.Parameter) and is_dense(value):
-            start = self._storage_start(value) + value.storage_offset() * value.itemsize
+            start = self._storage_start(value) + int(value.storage_offset()) * value.itemsize
             identity = self.where, start, value.shape, value.stride(), value.dtype
             read = functools.partial(self._read, value, start)
             yield Value(Role.MODEL, path, value.dtype, tuple(value.shape), read, identity)

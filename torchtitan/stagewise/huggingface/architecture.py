@@ -122,7 +122,7 @@ def _sizes(config: ModelConfig) -> dict[str, Any]:
         "rope_theta": _rope(config).number("rope_theta", config.number("rope_theta", 10000.0)),
         "max_seq_len": longest,
         "enable_weight_tying": config.switch("tie_word_embeddings"),
-        "eos_id": eos if isinstance(eos, int) else 0,
+        "eos_id": int(eos) if isinstance(eos, int | float) and eos % 1 == 0 else 0,
     }
 
 
@@ -131,7 +131,7 @@ def _check_features(config: ModelConfig, family: str) -> None:
         if config.switch(key):
             raise _cannot(config, f'"{key}": true')
     if config.text("hidden_act", "silu") not in ("silu", "swish"):
-        raise _cannot(config, f"the {config.text('hidden_act')} activation")
+        raise _cannot(config, f"the activation {config.text('hidden_act')!r} in place of 'silu'")
     if family == "mistral" and config.count("sliding_window", 2**30) < config.count("max_position_embeddings"):
         raise _cannot(config, "sliding-window attention")
     if _rope(config).number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1:
@@ -154,8 +154,8 @@ def _rope_scaling(config: ModelConfig) -> RoPEScalingArgs:
     if _rope_type(config) != "llama3":
         raise _cannot(config, f"{_rope_type(config)} RoPE scaling")
     rope = _rope(config)
-    factors = (rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
-    return RoPEScalingArgs(*factors, rope.count("original_max_position_embeddings"))  # type: ignore[call-arg]
+    factor, low, high = (rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    return RoPEScalingArgs(factor, low, high, rope.count("original_max_position_embeddings"))
 
 
 def _llama3_rope(args: LlamaArgs) -> dict[str, Any]:

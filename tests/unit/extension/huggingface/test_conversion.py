@@ -73,11 +73,17 @@ def test_a_model_computes_the_same_after_import_and_is_the_same_after_export(pre
         assert result.ok and "names and shapes" in result.checked[-1]
 
 
-def test_experts_are_stacked_on_import_and_split_on_export(pretrained, tmp_path):
+def test_experts_are_stacked_on_import_and_split_on_export(pretrained, tmp_path, monkeypatch):
     original = pretrained("qwen3_moe", **EXPERTS)
     import_from_hf(tmp_path / "hf", tmp_path / "step")
-    down = original.model.layers[1].mlp.experts.down_proj
-    assert torch.equal(stock_read(tmp_path / "step")["layers.1.moe.experts.w2"], down)
+    model = ours(tmp_path / "hf")[0]
+    model.load_state_dict(stock_read(tmp_path / "step"))
+    # On the CPU, histc takes no integers, and upstream's grouped product computes in bfloat16.
+    histc = torch.histc
+    monkeypatch.setattr(torch, "histc", lambda values, **bins: histc(values.double(), **bins).to(values.dtype))
+    for layer in model.layers.values():
+        layer.moe.experts.use_grouped_mm = False
+    torch.testing.assert_close(model(TOKENS), original(TOKENS).logits, rtol=0, atol=1e-4)
     export_to_hf(tmp_path / "step", tmp_path / "out")
     assert torch.equal(reloaded(tmp_path / "out")(TOKENS).logits, original(TOKENS).logits)
 
@@ -150,6 +156,14 @@ def test_a_model_that_we_would_compute_wrongly_is_refused(pretrained, tmp_path, 
     edit_config(tmp_path / "hf", **changes)
     with pytest.raises(ConfigError, match=named):
         model_from_hf(tmp_path / "hf")
+
+
+def test_a_config_is_read_as_editors_and_older_versions_write_it(pretrained, tmp_path):
+    pretrained(rope_parameters=LLAMA3_ROPE)
+    expected = model_from_hf(tmp_path / "hf")
+    edit_config(tmp_path / "hf", rope_parameters=None, rope_scaling=LLAMA3_ROPE, hidden_size=16.0, eos_token_id=[2.0])
+    (tmp_path / "other.json").write_text((tmp_path / "hf" / "config.json").read_text(), encoding="utf-8-sig")
+    assert model_from_hf(tmp_path / "other.json") == expected
 
 
 def test_a_checkpoint_from_elsewhere_is_exported_with_a_config(pretrained, tmp_path):
