@@ -2,10 +2,13 @@
 
 import os
 import signal
+import time
 
 import torch.distributed as dist
 
 from tests.unit.reliability.runs import Run
+
+_open_checkpointers = []
 
 
 def own_stage(width=8):
@@ -18,6 +21,16 @@ def save_steps(folder, steps, options=None, width=8):
 
 def resume(folder, step=None, width=8):
     return own_stage(width).resume(folder, step)
+
+
+def hold_folder(folder, with_worker=False):
+    run = own_stage()
+    _open_checkpointers.append(run.checkpointer(folder))
+    run.save(_open_checkpointers[-1], 1)
+    if with_worker and not (worker := os.fork()):
+        time.sleep(120)
+        os._exit(0)
+    return worker if with_worker else None
 
 
 def die():

@@ -21,20 +21,8 @@ import torch.distributed as dist
 from stagewise import ConfigError, FolderInUseError, SaveSchedule, StagewiseError, StorageError
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.storage import LocalStore
-from tests.integration.faults.jobs import assert_all_raised, before, own_stage, resume, save_steps
+from tests.integration.faults.jobs import assert_all_raised, before, hold_folder, own_stage, resume, save_steps
 from tests.unit.reliability.runs import Run
-
-_open_checkpointers = []
-
-
-def hold_folder(folder, with_worker=False):
-    run = own_stage()
-    _open_checkpointers.append(run.checkpointer(folder))
-    run.save(_open_checkpointers[-1], 1)
-    if with_worker and not (worker := os.fork()):
-        time.sleep(120)
-        os._exit(0)
-    return worker if with_worker else None
 
 
 def test_a_second_job_is_refused_until_the_first_has_died_even_if_its_workers_live_on(job, ranks, tmp_path):

@@ -15,8 +15,7 @@ from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.datafile import DataFile
 from stagewise.checkpoint.storage import store
 from stagewise.checkpoint.storage.remote import RemoteStore
-from tests.integration.faults.jobs import assert_all_raised, before, die, own_stage, resume, save_steps
-from tests.integration.faults.test_jobs import hold_folder
+from tests.integration.faults.jobs import assert_all_raised, before, die, hold_folder, own_stage, resume, save_steps
 from tests.ranks import RankDied
 from tests.s3 import SECRET, Prefix, environment_set, running_server, with_environment
 from tests.unit.reliability.runs import DAMAGES, Run, flipped
