@@ -1,4 +1,4 @@
-"""A key space for this start of the ranks. torchrun's store outlives a restart, with the dead ranks' addresses in it."""
+"""Keys for this start of the ranks. torchrun's store outlives a restart, with the dead ranks' addresses in it."""
 
 import time
 import uuid

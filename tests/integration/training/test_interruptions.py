@@ -78,8 +78,8 @@ def test_a_run_killed_five_times_at_random_ends_bit_identical(tmp_path, never_ki
     chance = random.Random(0)
     for victim in ("rank 0", "rank 1", "launcher", "all", "rank 0"):
         job = jobs.start(tmp_path, OFTEN)
-        jobs.read_until(job, "loss:")
-        time.sleep(chance.uniform(0, 0.4))
+        jobs.read_until(job, "Saved ")
+        time.sleep(chance.uniform(0, 0.3))
         launcher, ranks = psutil.Process(job.pid), ranks_of(job)
         for process in {"rank 0": ranks[:1], "rank 1": ranks[1:], "launcher": [launcher], "all": [launcher, *ranks]}[
             victim
