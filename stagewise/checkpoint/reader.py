@@ -7,13 +7,12 @@ import torch
 from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, ReadItem, StorageReader
 from torch.futures import Future
 
-from stagewise.checkpoint.format import metadata
 from stagewise.checkpoint.format.contents import Chunk
 from stagewise.checkpoint.stored import StoredCheckpoint
 
 
 class VerifyingReader(StorageReader):
-    """Serves the tensors called ``names``. DCP works out which part of which chunk each shard needs."""
+    """Serves the tensors called ``names``."""
 
     def __init__(self, stored: StoredCheckpoint, names: Collection[str]) -> None:
         self._stored = stored
@@ -27,7 +26,8 @@ class VerifyingReader(StorageReader):
         """The folder is fixed at construction."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return Metadata(metadata.describe(self._entries.items()))
+        """``ReadPlanner`` works from the entries, so nothing is converted for DCP."""
+        return Metadata({})
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         for name in self._entries:

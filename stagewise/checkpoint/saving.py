@@ -39,7 +39,8 @@ class SaveReport:
         sizes = self.bytes_per_rank
         spread = f"{format_bytes(min(sizes))} to {format_bytes(max(sizes))}"
         per_rank = ", ".join(map(format_bytes, sizes)) if len(sizes) <= 4 else spread
-        return f"Saved {self.path}: {self.tensors} tensors, {format_bytes(sum(sizes))} (per rank: {per_rank}) in {self.seconds:.2f} s"
+        what = f"{self.tensors} tensors, {format_bytes(sum(sizes))} (per rank: {per_rank})"
+        return f"Saved {self.path}: {what} in {self.seconds:.2f} s"
 
 
 class Saver:

@@ -77,6 +77,8 @@ class Assembly:
         _untie(part)
         if config.model.dropout:
             _add_dropout(part, config.model.dropout)
+        if dims.tp_enabled and self._device.type == "cpu":
+            patches.attend_to_sharded_heads_on_cpu(part)
         part = self._upstream_parallelize(part, dims, config)
         patches.sum_fsdp_gradients_plainly(part)
 

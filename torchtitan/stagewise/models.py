@@ -91,6 +91,8 @@ def model_from_record(record: Mapping[str, Any]) -> tuple[TrainSpec, BaseModelAr
 
 
 def build_on_meta(spec: TrainSpec, model_args: BaseModelArgs, dtype: torch.dtype = torch.float32) -> nn.Module:
+    model_args = copy.copy(model_args)
+    vars(model_args).setdefault("moe_impl", "standard")  # DeepSeek's arguments get it only from a job's config.
     with torch.device("meta"), set_default_dtype(dtype):
         return spec.model_cls(model_args)
 

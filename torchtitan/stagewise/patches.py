@@ -16,7 +16,10 @@ import torchtitan.train as upstream_train
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage
+from torch.distributed.tensor import DTensor
+from torch.nn.attention import SDPBackend
 from torchtitan.distributed import ParallelDims
+from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.moe import moe
 from torchtitan.protocols.train_spec import TrainSpec
 
@@ -112,6 +115,18 @@ def sum_fsdp_gradients_plainly(part: nn.Module) -> None:
     for module in part.modules():
         if isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)
+
+
+def attend_to_sharded_heads_on_cpu(part: nn.Module) -> None:
+    """Under TP, Qwen3 gives DTensors to attention, and the CPU's fused kernel has no rule for sharding them."""
+
+    def choose_kernel(attention: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        if isinstance(inputs[0], DTensor):
+            attention.sdpa_backends = [SDPBackend.MATH]
+
+    for module in part.modules():
+        if isinstance(module, ScaledDotProductAttentionWrapper):
+            module.register_forward_pre_hook(choose_kernel)
 
 
 class BufferKeepingStage(PipelineStage):

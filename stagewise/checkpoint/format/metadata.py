@@ -29,7 +29,7 @@ _OTHER_RECORDS = {
 }
 
 
-def describe(entries: Iterable[tuple[str, Entry]]) -> dict[str, dcp.STORAGE_TYPES]:
+def _describe(entries: Iterable[tuple[str, Entry]]) -> dict[str, dcp.STORAGE_TYPES]:
     """Entries in DCP's terms."""
     described: dict[str, dcp.STORAGE_TYPES] = {}
     properties: dict[torch.dtype, dcp.TensorProperties] = {}
@@ -54,7 +54,7 @@ def encode(contents: Contents) -> bytes:
             places[index] = _StorageInfo(chunk.file, chunk.offset, chunk.length)
     summary = json.dumps({"stagewise": {"format_version": manifest.FORMAT_VERSION, **manifest.summary(contents)}})
     metadata = dcp.Metadata(
-        state_dict_metadata=describe(contents.entries.items()),
+        state_dict_metadata=_describe(contents.entries.items()),
         planner_data={name: contents.path_of(name) for name in contents.entries},
         storage_data=places,
         storage_meta=dcp.StorageMeta(save_id=contents.save_id, modules=[summary]),

@@ -11,7 +11,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import Shard, distribute_tensor
 from torchtitan.components.validate import Validator
+from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.llama3.infra import parallelize
 from torchtitan.tools import utils
 from torchtitan.train import Trainer
@@ -72,6 +74,24 @@ def test_upstreams_fsdp_still_fails_on_gloo(ranks):
     assert ranks(2).run(gradient_of_a_summed_input, patched_fsdp) == [2.0, 2.0]
     with pytest.raises(RuntimeError, match="PREMUL_SUM"):
         ranks(2).run(gradient_of_a_summed_input, upstreams_fsdp)
+
+
+def attend_to_sharded_heads(patched):
+    attention = ScaledDotProductAttentionWrapper()
+    if patched:
+        patches.attend_to_sharded_heads_on_cpu(attention)
+    torch.manual_seed(0)
+    whole = torch.randn(1, 2, 4, 8)
+    heads = distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(1)])
+    expected = nn.functional.scaled_dot_product_attention(whole, whole, whole, is_causal=True)
+    torch.testing.assert_close(attention(heads, heads, heads).full_tensor(), expected)
+
+
+def test_the_cpus_fused_attention_still_takes_no_dtensors(ranks):
+    ranks(2).run(attend_to_sharded_heads, True)
+    assert all(
+        isinstance(outcome, NotImplementedError) for outcome in ranks(2).outcomes(attend_to_sharded_heads, False)
+    )
 
 
 def forwards_counted_in_one_step(stage_class):
