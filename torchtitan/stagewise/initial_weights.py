@@ -40,13 +40,13 @@ class InitialWeights:
                 continue
             whole = self._build(unit)
             for name, value in whole.named_parameters(remove_duplicate=False):
-                for parameter in parameters.get(name, ()):
-                    copy_own_shard(parameter, value)
-            for name, value in whole.named_buffers(remove_duplicate=False):
+                for target in parameters.get(name, ()):
+                    copy_own_shard(target, value)
+            for name, buffer in whole.named_buffers(remove_duplicate=False):
                 if name in buffers:
                     owner, _, attribute = buffers[name].rpartition(".")
                     module = part.get_submodule(owner)
-                    setattr(module, attribute, value.to(buffer_device or getattr(module, attribute).device))
+                    setattr(module, attribute, buffer.to(buffer_device or getattr(module, attribute).device))
 
     def _build(self, unit: str) -> nn.Module:
         whole = keep_modules(self._model, [unit]).to_empty(device=self._device)

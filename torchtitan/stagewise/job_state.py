@@ -92,7 +92,8 @@ class JobState:
 
     def _move_schedule(self, position: int, saved: Mapping[str, Any]) -> None:
         """The position is the schedule's only state. The rate follows from it and the config."""
-        for scheduler in self._trainer.lr_schedulers:
+        schedulers: list[Any] = list(self._trainer.lr_schedulers)
+        for scheduler in schedulers:
             # Upstream's formula has no value past its last step, where a finished run under fewer steps would be.
             last = self._trainer.job_config.lr_scheduler.total_steps or self._trainer.job_config.training.steps
             rates = [

@@ -34,7 +34,7 @@ def use_cpu() -> None:
             for attribute, value in (("device_type", "cpu"), ("device_module", CpuDevice)):
                 if attribute in vars(module):
                     setattr(module, attribute, value)
-    moe.torch = _TorchWithIntegerHistc("torch")  # type: ignore[attr-defined]
+    moe.torch = _TorchWithIntegerHistc("torch")
 
 
 class _TorchWithIntegerHistc(ModuleType):
@@ -44,7 +44,7 @@ class _TorchWithIntegerHistc(ModuleType):
         return getattr(torch, name)
 
     @staticmethod
-    def histc(values: torch.Tensor, **bins: int) -> torch.Tensor:
+    def histc(values: torch.Tensor, **bins: Any) -> torch.Tensor:
         return torch.histc(values.double(), **bins).to(values.dtype)
 
 

@@ -66,3 +66,15 @@ def test_a_damaged_newest_step_is_set_aside_and_the_run_ends_as_if_it_never_was(
     assert "Step 8 is DAMAGED" in output and "Resumed step 4 " in output
     assert listing(finished_run) == ["step-4", "step-8", "step_8.damaged"]
     jobs.assert_identical(*(jobs.read_checkpoint(jobs.step_folder(r, 8)) for r in (finished_run, eight_steps.folder)))
+
+
+def test_a_job_in_the_spelling_of_2024_trains_on_two_stages_and_resumes(tmp_path):
+    (tmp_path / "old.toml").write_text(
+        "[training]\nbatch_size = 2\nseq_len = 32\nwarmup_steps = 1\nsteps = 2\n"
+        '[experimental]\npipeline_parallel_degree = 2\npipeline_parallel_split_points = ["layers.2"]\n'
+        "[checkpoint]\nenable_checkpoint = true\n"
+    )
+    output = jobs.train(tmp_path, CONFIG_FILE="old.toml")
+    assert "layers.{2..5}, norm, output" in output and output.count("training.batch_size") == 1
+    assert "Resumed step 2 " in jobs.train(tmp_path, "--training.steps 3", CONFIG_FILE="old.toml")
+    assert jobs.read_checkpoint(jobs.step_folder(tmp_path, 3))["train_state.ntokens_seen"] == 3 * 2 * 32

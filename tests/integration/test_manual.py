@@ -1,0 +1,73 @@
+"""Runs the `bash` blocks of the README and the manual. Those marked `sh` need a cluster, or are the tests."""
+
+import gzip
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+
+from stagewise.cli import main
+from tests.integration.training import jobs
+
+PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
+
+
+def commands(page):
+    return "".join(re.findall(r"^```bash\n(.*?)^```", (jobs.ROOT / page).read_text(), re.MULTILINE | re.DOTALL))
+
+
+def follow(page, folder):
+    for name in ("run_llama_train.sh", "train_configs"):
+        (folder / name).symlink_to(jobs.ROOT / name)
+    (folder / ".venv").symlink_to(sys.prefix)
+    environment = jobs.environment(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    done = subprocess.run(["bash", "-ec", commands(page)], cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_readme_trains_resumes_and_inspects_and_the_commands_page_works_on_that_run(tmp_path, monkeypatch):
+    output = follow("README.md", tmp_path)
+    assert "saved as PP=2, resumed as PP=3" in output and re.search(r"degrees +pp 3", output)
+    monkeypatch.chdir(tmp_path)
+    for line in commands("docs/commands.md").splitlines():
+        with pytest.raises(SystemExit) as stopped:
+            main(shlex.split(line, comments=True)[1:])
+        assert stopped.value.code == 0, line
+    assert (tmp_path / "my-model" / "config.json").exists() and (tmp_path / "weights.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("training", "Training completed at step 6"),
+        ("configuration", "checkpoint/step-40"),
+        ("resuming", "saved as PP=2, resumed as TP=2"),
+        ("data", "Training completed at step 20"),
+    ],
+)
+def test_a_pages_commands_run_as_written(page, expected, tmp_path):
+    (tmp_path / "corpus").mkdir()
+    lines = "".join(json.dumps({"content": text}) + "\n" for text in list(topics.values())[:10])
+    (tmp_path / "corpus" / "part.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    assert expected in follow(f"docs/{page}.md", tmp_path)
+
+
+def test_every_page_with_commands_is_run_and_every_link_leads_somewhere():
+    assert {page.stem for page in PAGES if commands(page)} == {
+        "README",
+        "commands",
+        "training",
+        "configuration",
+        "resuming",
+        "data",
+    }
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    assert set(PAGES[1:]) <= {jobs.ROOT / link for page, link in links if page == PAGES[0]}

@@ -1,0 +1,60 @@
+"""What a release offers stays. Add lines to `public_interface.txt`, and never take one away."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import typer
+
+import stagewise
+from stagewise.cli import app
+from torchtitan.stagewise.config import JobConfig
+
+PINNED = Path(__file__).with_name("public_interface.txt")
+
+
+def arguments(owner, function):
+    """A new argument that has no default shows as a changed count of required ones."""
+    parameters = list(inspect.signature(function).parameters.values())
+    required = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    yield f"{owner} requires ({', '.join(p.name for p in required)})"
+    for position, parameter in enumerate(parameters):
+        where = f"at {position}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else parameter.kind.description
+        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        yield f"{owner} takes {parameter.name}{default}, {where}"
+
+
+def library():
+    for name in stagewise.__all__:
+        found = getattr(stagewise, name)
+        if inspect.isclass(found) and issubclass(found, Exception):
+            yield from (f"{name} is a {base.__name__}" for base in found.__mro__[1:-2])
+        elif dataclasses.is_dataclass(found):
+            yield from (f"{name} has {field.name}" for field in dataclasses.fields(found))
+        else:
+            yield from arguments(name, found)
+        for member, value in vars(found).items() if inspect.isclass(found) else ():
+            if inspect.isfunction(value) and not member.startswith("_"):
+                yield from arguments(f"{name}.{member}", value)
+
+
+def keys(section, prefix):
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        yield from keys(value, f"{prefix}{field.name}.") if dataclasses.is_dataclass(value) else [prefix + field.name]
+
+
+def interface():
+    commands = typer.main.get_command(app).commands
+    flags = [
+        f"stagewise {name} {flag}" for name, command in commands.items() for p in command.params for flag in p.opts
+    ]
+    return {*library(), *keys(JobConfig(), "key "), *flags}
+
+
+def test_nothing_that_was_released_is_gone_or_changed():
+    assert set(PINNED.read_text().splitlines()) - interface() == set()
+
+
+def test_all_that_is_public_is_pinned():
+    assert interface() - set(PINNED.read_text().splitlines()) == set()
