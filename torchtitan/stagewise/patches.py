@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -17,7 +18,6 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
-from torch.nn.attention import SDPBackend
 from torchtitan.distributed import ParallelDims
 from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.moe import moe
@@ -120,13 +120,15 @@ def sum_fsdp_gradients_plainly(part: nn.Module) -> None:
 def attend_to_sharded_heads_on_cpu(part: nn.Module) -> None:
     """Under TP, Qwen3 gives DTensors to attention, and the CPU's fused kernel has no rule for sharding them."""
 
-    def choose_kernel(attention: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-        if isinstance(inputs[0], DTensor):
-            attention.sdpa_backends = [SDPBackend.MATH]
+    def on_own_heads(attend: Callable[..., torch.Tensor], *inputs: Any, **options: Any) -> torch.Tensor:
+        if not isinstance(query := inputs[0], DTensor):
+            return attend(*inputs, **options)
+        output = attend(*(tensor.to_local() for tensor in inputs), **options)
+        return DTensor.from_local(output, query.device_mesh, query.placements)
 
     for module in part.modules():
         if isinstance(module, ScaledDotProductAttentionWrapper):
-            module.register_forward_pre_hook(choose_kernel)
+            module.forward = partial(on_own_heads, module.forward)  # type: ignore[method-assign]
 
 
 class BufferKeepingStage(PipelineStage):
