@@ -1,5 +1,6 @@
 """Running jobs as a user does, and reading what they leave with stock tools only."""
 
+import logging
 import os
 import shlex
 import signal
@@ -15,6 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 ROOT = Path(__file__).parents[3]
 LAUNCHER = ROOT / "run_llama_train.sh"
 LOSS = "loss_metrics/global_avg_loss"
+
+logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It remarks on every resume.
 
 
 def environment(gpu=False, **variables):
