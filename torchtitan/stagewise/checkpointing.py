@@ -32,7 +32,7 @@ class JobCheckpoints:
         self._trainer = trainer
         self._settings = settings = trainer.job_config.checkpoint
         self._state = JobState(trainer)
-        self._saves = settings.enable and not settings.load_only
+        self.saves = settings.enable and not settings.load_only
         self._blocked: tuple[int, float] | None = None
         self.told_to_stop = False
         timeout = timedelta(seconds=settings.timeout_seconds)
@@ -50,7 +50,7 @@ class JobCheckpoints:
                     layout=trainer.assembly.layout,
                     keep=settings.keep_latest_k,
                     background=settings.async_mode != "disabled",
-                    read_only=not self._saves,
+                    read_only=not self.saves,
                     degrees=self._state.degrees,
                     link_frozen=settings.link_frozen,
                     timeout=timeout,
@@ -88,7 +88,7 @@ class JobCheckpoints:
         decision = self._schedule.decide(curr_step)
         self.told_to_stop = decision.stop and not last_step
         first = curr_step == 1 and self._settings.enable_first_step_checkpoint
-        if not self._saves or not (decision.save or last_step or first):
+        if not self.saves or not (decision.save or last_step or first):
             return
         started = time.monotonic()
         if last_step and (self._settings.last_save_model_only or curr_step == 0):
@@ -159,8 +159,8 @@ class JobCheckpoints:
         if self._settings.last_save_in_hf:
             from torchtitan.stagewise.huggingface import export_to_hf
 
-            folder = self._checkpointer.folder.step(step).location
-            self._ranks.on_first(lambda: export_to_hf(folder, folder) and None)
+            folder = self._checkpointer.folder.step(step)
+            self._ranks.on_first(lambda: export_to_hf(folder, folder))
             logger.info("Wrote the weights to %s in Hugging Face's format too.", folder)
 
 

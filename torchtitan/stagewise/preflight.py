@@ -11,6 +11,10 @@ from torchtitan.stagewise.trainer import uses_our_data
 
 def check_job(config: JobConfig, world_size: int, local_ranks: int) -> None:
     """Raise ``ConfigError`` or ``LayoutError`` unless the job can start."""
+    if config.comm.mode != "default":
+        raise ConfigError(
+            f"comm.mode = {config.comm.mode!r} has no real ranks to audit. For a dry run, use `stagewise plan`."
+        )
     check_world_size(config, world_size)
     check_enough_gpus(local_ranks)
     spec, model_args = resolve_model(config)

@@ -30,8 +30,7 @@ def _run(argv: Sequence[str]) -> None:
     if "LOCAL_RANK" not in os.environ:
         raise ConfigError("start this module with torchrun: torchrun --nproc-per-node 2 -m torchtitan.stagewise.train")
     config.metrics.disable_color_printing |= not sys.stdout.isatty()
-    if config.comm.mode == "default":
-        check_job(config, int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    check_job(config, int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     trainer = StagewiseTrainer(config)
     try:
         if config.checkpoint.create_seed_checkpoint:

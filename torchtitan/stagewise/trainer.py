@@ -1,6 +1,5 @@
 """Upstream's trainer, with name-preserving stages, tied weights and Stagewise checkpoints."""
 
-import contextlib
 import dataclasses
 import logging
 import os
@@ -71,7 +70,7 @@ class StagewiseTrainer(Trainer):
         self.checkpointer = JobCheckpoints(self)
 
     def init_distributed(self) -> ParallelDims:
-        with patches.surviving_restarts() if self.job_config.comm.mode == "default" else contextlib.nullcontext():
+        with patches.surviving_restarts():
             return super().init_distributed()
 
     def train(self) -> None:
@@ -79,7 +78,8 @@ class StagewiseTrainer(Trainer):
             super().train()
         self.checkpointer.finish()
         if self.checkpointer.told_to_stop:
-            logger.info("Stopped after step %d, as a signal asked. Launch again to go on.", self.step)
+            outlook = "Launch again to go on" if self.checkpointer.saves else "This job saves no checkpoints"
+            logger.info("Stopped after step %d, as a signal asked. %s.", self.step, outlook)
         elif self._steps_taken:
             logger.info("Training completed at step %d.", self.step)
         else:

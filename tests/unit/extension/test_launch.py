@@ -34,6 +34,7 @@ def no_rank_starts(monkeypatch, tmp_path):
         ({}, "--parallelism.tensor_parallel_degree 3 --training.seq_len 48", "the model's 16 key-value heads"),
         ({}, "--parallelism.pipeline_parallel_split_points layer.3", "Did you mean 'layers.3'?"),
         ({}, "--parallelism.pipeline_parallel_split_points layers.2,layers.4", "makes 3 stages"),
+        ({}, "--comm.mode fake_backend", "use `stagewise plan`"),
         ({}, "--experimental.custom_import no_such_module", "cannot be imported"),
     ],
 )
