@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.integration.training import jobs
+from tests.s3 import s3, s3_server  # noqa: F401
 
 EIGHT_STEPS = "--training.steps 8 --checkpoint.interval 4"
 
