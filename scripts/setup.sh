@@ -25,5 +25,12 @@ echo "Setting up $PWD/.venv. This takes a few minutes, once." >&2
 [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
 # torch goes first and by version, or pip would settle on the newest release and download gigabytes twice.
 .venv/bin/python -m pip install --quiet torch==2.13.0 >&2
-.venv/bin/python -m pip install --quiet --editable ".${extra:+[$extra]}" >&2
+if [[ $extra == dev ]]; then
+    # s3fs allows few versions of botocore. Naming the matching boto3 spares pip a search through a hundred others.
+    .venv/bin/python -m pip install --quiet s3fs >&2
+    botocore=$(.venv/bin/python -c 'import botocore; print(botocore.__version__)')
+    .venv/bin/python -m pip install --quiet "boto3<=$botocore" --editable ".[dev]" >&2
+else
+    .venv/bin/python -m pip install --quiet --editable . >&2
+fi
 echo "$wanted $extra" >"$stamp"

@@ -149,10 +149,10 @@ def usage_over_background_saves(folder):
 
 
 def test_memory_is_flat_over_100_background_saves(job, tmp_path):
-    snapshot_bytes = 3 * 512 * 512 * 4
+    allocator_slack = 8 << 20  # Keeping each save's snapshot would take 300 MiB.
     for rank, usage in enumerate(job(2).run(usage_over_background_saves, tmp_path)):
         first, last = ([min(values) for values in zip(*part, strict=True)] for part in (usage[:10], usage[-10:]))
         print(f"rank {rank}: resident bytes, open files and threads went from {first} to {last}")
-        assert last[0] - first[0] < snapshot_bytes
+        assert last[0] - first[0] < allocator_slack
         assert last[1:] == first[1:]
     assert Run(width=512).resume(tmp_path) == (200, 1)
