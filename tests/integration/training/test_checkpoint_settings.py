@@ -82,7 +82,7 @@ def test_a_job_in_the_spelling_of_2024_trains_on_two_stages_and_resumes(tmp_path
 
 def test_a_job_saves_resumes_and_retires_steps_in_an_object_store(s3, tmp_path, eight_steps):
     flags = f"--checkpoint.folder {s3.url} --checkpoint.keep_latest_k 1 --checkpoint.async_mode async"
-    jobs.train(tmp_path, f"{flags} --training.steps 1")
-    assert f"Resumed step 1 from {s3.url}/step-1 " in jobs.train(tmp_path, f"{flags} --training.steps 3")
+    jobs.train(tmp_path, f"{flags} --training.steps 2")
+    assert f"Resumed step 2 from {s3.url}/step-2 " in jobs.train(tmp_path, f"{flags} --training.steps 3")
     assert s3.folders() == ["step-3"]
     assert jobs.curve(tmp_path) == jobs.curve(eight_steps.folder)[:3]
