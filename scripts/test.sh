@@ -15,4 +15,5 @@ ruff format --check .
 mypy
 lint-imports
 pytest tests/unit
-pytest tests/integration --durations=15
+# A job spends much of its time starting up on one core, so two files run side by side.
+pytest tests/integration --numprocesses 2 --dist loadfile --durations=15
