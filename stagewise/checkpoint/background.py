@@ -5,11 +5,15 @@ import logging
 import threading
 from collections.abc import Callable
 
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
 from stagewise.checkpoint.saving import SaveReport
 
 logger = logging.getLogger("stagewise")
 
 _THREAD_NAME = "stagewise-save"
+_copying: set[threading.Event] = set()
 
 
 class BackgroundSave:
@@ -18,6 +22,7 @@ class BackgroundSave:
     def __init__(self, work: Callable[[Callable[[], None]], SaveReport]) -> None:
         self._copied = threading.Event()
         self._outcome: concurrent.futures.Future[SaveReport] = concurrent.futures.Future()
+        _copying.add(self._copied)
         threading.Thread(target=self._run, args=(work,), name=_THREAD_NAME, daemon=False).start()
 
     @property
@@ -42,6 +47,17 @@ class BackgroundSave:
             self._outcome.set_exception(error)
         finally:
             self._copied.set()
+            _copying.discard(self._copied)
+
+
+def steps_waiting_for_snapshots() -> RemovableHandle:
+    """Make every optimizer wait, saved or not: a fused step changes weights and leaves no trace of it."""
+
+    def wait(*_: object) -> None:
+        for copied in tuple(_copying):
+            copied.wait()
+
+    return register_optimizer_step_pre_hook(wait)
 
 
 def _wait_for_saves() -> None:

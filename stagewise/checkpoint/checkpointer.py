@@ -8,15 +8,16 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any, Self
 
-from stagewise.checkpoint.background import BackgroundSave
+from stagewise.checkpoint.background import BackgroundSave, steps_waiting_for_snapshots
 from stagewise.checkpoint.folder import RunFolder
 from stagewise.checkpoint.keeper import FolderKeeper
 from stagewise.checkpoint.loading import LoadReport, load_on
+from stagewise.checkpoint.optimizers import Optimizers, as_optimizers
 from stagewise.checkpoint.ranks import Ranks
 from stagewise.checkpoint.resume import resume_newest
 from stagewise.checkpoint.saving import Saver, SaveReport, empty_contents
 from stagewise.checkpoint.snapshot import Moment, Snapshot
-from stagewise.checkpoint.state import Item, Models, Optimizers, as_optimizers, changes_only_in_step, collect, detached
+from stagewise.checkpoint.state import Item, Models, changes_only_in_step, collect, detached
 from stagewise.checkpoint.storage import PathLike, open_store
 from stagewise.errors import ConfigError
 from stagewise.pipeline.layout import Layout
@@ -169,8 +170,8 @@ class Checkpointer:
             self.wait()
 
     def _set_up(self, folder: PathLike, keep: int) -> FolderKeeper:
-        for optimizer in as_optimizers(self._optimizer) if self._background else ():
-            self._resources.callback(optimizer.register_step_pre_hook(lambda *_: self.wait_for_snapshot()).remove)
+        if self._background:
+            self._resources.enter_context(steps_waiting_for_snapshots())
         return FolderKeeper(RunFolder(open_store(folder)), keep)
 
     def _collect(self, extra: Mapping[str, Any] | None, per_rank: Mapping[str, Any] | None) -> list[Item]:

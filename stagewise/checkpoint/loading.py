@@ -12,14 +12,16 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from stagewise.checkpoint.catalog import Catalog
+from stagewise.checkpoint.exclusion import Exclusion
 from stagewise.checkpoint.format.contents import Role
 from stagewise.checkpoint.matching import Match, judge
+from stagewise.checkpoint.optimizers import Optimizers, as_optimizers
 from stagewise.checkpoint.ranks import Ranks, calling_dcp
 from stagewise.checkpoint.read_plan import ReadPlanner
 from stagewise.checkpoint.reader import VerifyingReader
 from stagewise.checkpoint.restore_model import ModelRestore
 from stagewise.checkpoint.restore_optimizer import OptimizerRestore
-from stagewise.checkpoint.state import Models, Optimizers, as_optimizers, as_parts, model_keys
+from stagewise.checkpoint.state import Models, as_parts, model_keys
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import LayoutError
@@ -79,7 +81,8 @@ def load(
         optimizer: One optimizer or a list. Its state and hyperparameters are restored.
         strict: If false, load what matches and report the rest.
         layout: The present layout. With it, a tied weight that was saved under one name fills all its names.
-        exclude: What to leave unread: "model", "optimizer", "extra", "per_rank", or top-level keys of ``extra``.
+        exclude: What to leave unread: "model", "optimizer", "extra", "per_rank", top-level keys of the last two,
+            or modules and keys of the model, with their optimizer state.
         process_group: The ranks that take part; by default, all.
     """
     return load_on(Ranks(process_group), path, model, optimizer, layout, exclude, strict=strict, need_optimizer=True)
@@ -102,8 +105,7 @@ def load_on(
 
         def match() -> Match:
             stored = stack.enter_context(StoredCheckpoint(path))
-            excluded = {exclude} if isinstance(exclude, str) else set(exclude)
-            opened.append(_Restore(stored, model, optimizer, layout, excluded))
+            opened.append(_Restore(stored, model, optimizer, layout, Exclusion(exclude)))
             return opened[0].match(need_optimizer)
 
         verdict = ranks.agree(match, lambda matches: judge(opened[0].catalog, matches, strict))
@@ -134,7 +136,7 @@ class _Restore:
     """One rank's side of a load."""
 
     def __init__(
-        self, stored: StoredCheckpoint, model: Models, optimizer: Optimizers, layout: Layout | None, exclude: set[str]
+        self, stored: StoredCheckpoint, model: Models, optimizer: Optimizers, layout: Layout | None, exclude: Exclusion
     ) -> None:
         if layout is not None and not isinstance(layout, Layout):
             raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
@@ -142,31 +144,37 @@ class _Restore:
         parts = as_parts(model)
         keys = model_keys(parts)
         self.catalog = Catalog(stored, {key.name for key in keys})
-        self._model = ModelRestore(parts, keys, self.catalog, layout)
-        self._optimizers = [] if Role.OPTIMIZER in exclude else as_optimizers(optimizer)
-        unloaded = {*self._model.missing, *self._model.mismatched}
+        excluded = {key.name for key in keys if exclude.covers(key.name)}
+        self._model = ModelRestore(parts, [key for key in keys if key.name not in excluded], self.catalog, layout)
+        self._optimizers = [] if Role.OPTIMIZER in exclude.roles else as_optimizers(optimizer)
+        unloaded = {*excluded, *self._model.missing, *self._model.mismatched}
         restored = self._optimizers if self.catalog.has_optimizer else []
         self._optimizer = OptimizerRestore(restored, parts, self.catalog, self._model.tied, unloaded)
+        self._extra = self._wanted(self.catalog.extra, Role.EXTRA, 0)
+        self._per_rank = self._wanted(stored.contents.names(Role.PER_RANK), Role.PER_RANK, 2)
 
     def match(self, need_optimizer: bool) -> Match:
         model, optimizer = self._model, self._optimizer
         lacks_optimizer = need_optimizer and self._optimizers and not self.catalog.has_optimizer
+        catalog, exclude = self.catalog, self._exclude
+        excluded = {name for name in catalog.model if exclude.covers(name.removeprefix(catalog.prefix))}
         return Match(
             save_id=self.catalog.stored.contents.save_id,
             missing=model.missing + ([Role.OPTIMIZER.value] if lacks_optimizer else []),
             mismatched=model.mismatched | optimizer.mismatched,
             fresh=optimizer.fresh,
-            cast=[] if Role.MODEL in self._exclude else model.cast,
-            known=model.known | optimizer.known,
+            cast=[] if Role.MODEL in exclude.roles else model.cast,
+            known=model.known | optimizer.known | excluded,
             loads_optimizer=bool(self._optimizers),
+            unused_exclusions=exclude.unused,
         )
 
     def read(self, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
         stored = self.catalog.stored
-        per_rank = stored.contents.names(Role.PER_RANK) if stored.contents.world_size == ranks.size else []
+        per_rank = self._per_rank if stored.contents.world_size == ranks.size else []
         own = [name for name in per_rank if stored.contents.path_of(name)[1] == str(ranks.rank)]
-        values = self._read_nested(self.catalog.extra, Role.EXTRA, 0), self._read_nested(own, Role.PER_RANK, 2)
-        tensors = ([] if Role.MODEL in self._exclude else self._model.tensors()) + self._optimizer.read_values()
+        values = self.catalog.read_nested(self._extra, 0), self.catalog.read_nested(own, 2)
+        tensors = ([] if Role.MODEL in self._exclude.roles else self._model.tensors()) + self._optimizer.read_values()
         reader = VerifyingReader(stored, [name for name, _ in tensors])
         with calling_dcp(1):
             dcp.load({}, storage_reader=reader, planner=ReadPlanner(tensors, stored.contents.entries), no_dist=True)
@@ -174,11 +182,11 @@ class _Restore:
 
     @torch.no_grad()
     def apply(self) -> None:
-        if Role.MODEL not in self._exclude:
+        if Role.MODEL not in self._exclude.roles:
             self._model.apply()
         self._optimizer.apply()
 
-    def _read_nested(self, names: list[str], role: Role, depth: int) -> dict[str, Any]:
+    def _wanted(self, names: list[str], role: Role, depth: int) -> list[str]:
         path_of = self.catalog.stored.contents.path_of
-        wanted = [name for name in names if self._exclude.isdisjoint((role, path_of(name)[depth]))]
-        return self.catalog.read_nested(wanted, depth)
+        wanted = [name for name in names if not self._exclude.covers(str(path_of(name)[depth]))]
+        return [] if role in self._exclude.roles else wanted

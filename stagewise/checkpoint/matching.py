@@ -1,5 +1,6 @@
 """Whether a checkpoint fits the model that all ranks hold together, and the error if it does not."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ from stagewise.checkpoint.catalog import Catalog
 from stagewise.checkpoint.format.contents import STATE_PREFIX, Role
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
+
+logger = logging.getLogger("stagewise")
 
 
 class Match(NamedTuple):
@@ -19,6 +22,7 @@ class Match(NamedTuple):
     cast: list[str]
     known: set[str]
     loads_optimizer: bool
+    unused_exclusions: set[str]
 
 
 class Verdict(NamedTuple):
@@ -36,6 +40,8 @@ def judge(catalog: Catalog, matches: Sequence[Match], strict: bool) -> Verdict:
             f"ranks 0 and {others[0]} opened different checkpoints (rank 0: {catalog.stored.store}). "
             "Nothing was loaded. Give all ranks the same path, on storage that they share."
         )
+    if unused := set.intersection(*(match.unused_exclusions for match in matches)):
+        logger.warning("exclude names %s, which neither the checkpoint nor the model has.", summarize_names(unused))
     missing = {name for match in matches for name in match.missing}
     mismatched = {name: why for match in matches for name, why in match.mismatched.items()}
     offered = set(catalog.model)

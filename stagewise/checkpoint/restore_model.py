@@ -1,5 +1,6 @@
 """Matching a checkpoint's names to a model's, and putting what was read in place."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ class ModelRestore:
         self.missing: list[str] = []
         self.mismatched: dict[str, str] = {}
         self.cast: list[str] = []
+        self._placeholders = _placeholders(parts)
         for key in keys:
             self._match(key)
         # A buffer that the model now computes, as Llama does ``freqs_cis``, is no surplus in an older checkpoint.
@@ -43,13 +45,17 @@ class ModelRestore:
         return list({id(key.value): (source, key.value) for key, source in self._in_place}.values())
 
     def apply(self) -> None:
-        """Parameters and buffers were filled in place. Extra state and what hooks computed go through the module."""
+        """Parameters and buffers were filled in place. The module is called if it has more to do than copy them."""
         for index, part in enumerate(self._parts):
             filled = {key.raw_name: key.value for key, _ in self._in_place if key.part == index}
             replaced = {key.raw_name: value for key, value in self._replaced if key.part == index}
             others = {id(tensor) for tensor in filled.values() if not isinstance(tensor, nn.Parameter)}
-            if replaced or (others and not others <= set(map(id, part.buffers()))):
-                part.load_state_dict(filled | replaced, strict=False)
+            computed = others and not others <= set(map(id, part.buffers()))
+            if replaced or computed or any(map(_loads_itself, part.modules())):
+                state = OrderedDict(filled | replaced)
+                # Without their versions, modules would convert what they take for an older one's state.
+                state._metadata = getattr(part.state_dict(), "_metadata", None)  # type: ignore[attr-defined]
+                part.load_state_dict(state, strict=False)
 
     def _match(self, key: ModelKey) -> None:
         if is_dense(key.value) and key.value.device.type == "meta":
@@ -68,7 +74,9 @@ class ModelRestore:
 
     def _match_tensor(self, key: ModelKey, source: str, tie: list[str]) -> None:
         entry = self._catalog.entries.get(source) or Entry(Role.MODEL, None, (), ())
-        if problem := misfit(entry, key.value):
+        if id(key.value) in self._placeholders and entry.dtype == key.value.dtype and entry.shape != key.value.shape:
+            self._replaced.append((key, self._catalog.stored.read(source)))
+        elif problem := misfit(entry, key.value):
             self.mismatched[key.name] = problem
         elif tie and self._differ(source, tie[0]):
             self.mismatched[key.name] = f"tied to {tie[0]} here, and different from it in the checkpoint"
@@ -120,6 +128,18 @@ def misfit(entry: Entry, value: Any) -> str | None:
     if entry.dtype != value.dtype and not (entry.dtype.is_floating_point and value.dtype.is_floating_point):
         return f"{value.dtype} here, {entry.dtype} in the checkpoint"
     return None
+
+
+def _loads_itself(module: nn.Module) -> bool:
+    overrides = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return overrides or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
+def _placeholders(parts: Sequence[nn.Module]) -> set[int]:
+    """The ``id`` of each buffer that its module may resize at a load, as quantization's observers do."""
+    owners = (module for part in parts for module in part.modules() if _loads_itself(module))
+    buffers = (buffer for owner in owners for buffer in owner.buffers(recurse=False))
+    return {id(buffer) for buffer in buffers if type(buffer) is torch.Tensor and buffer.numel() <= 1}
 
 
 def _form(value: Any) -> str:

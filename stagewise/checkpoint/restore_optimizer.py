@@ -20,7 +20,8 @@ from stagewise.checkpoint.audit.fingerprint import fingerprint
 from stagewise.checkpoint.catalog import Catalog
 from stagewise.checkpoint.format.contents import STATE_PREFIX, Entry
 from stagewise.checkpoint.format.values import is_simple
-from stagewise.checkpoint.state import NOT_HYPERPARAMETERS, OPTIMIZER_WIDE, is_dense, keys_by_parameter, state_holder
+from stagewise.checkpoint.optimizers import require_visible_state, state_holder
+from stagewise.checkpoint.state import NOT_HYPERPARAMETERS, OPTIMIZER_WIDE, is_dense, keys_by_parameter
 from stagewise.errors import ConfigError
 from stagewise.names import summarize_names
 
@@ -62,6 +63,7 @@ class OptimizerRestore:
         self.known = {STATE_PREFIX + key.name for names in keys.values() for key in names}
         """The optimizer state that this rank accounts for."""
         for optimizer in optimizers:
+            require_visible_state(optimizer)
             holder = state_holder(optimizer)
             for group in optimizer.param_groups:
                 if any(id(parameter) not in keys for parameter in group["params"]):

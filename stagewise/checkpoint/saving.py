@@ -16,9 +16,10 @@ from stagewise.checkpoint.audit.claims import Piece, take_stock
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.contents import Contents
 from stagewise.checkpoint.frozen import FrozenFile
+from stagewise.checkpoint.optimizers import Optimizers
 from stagewise.checkpoint.ranks import Ranks, calling_dcp
 from stagewise.checkpoint.rescue import refuse_with_rescue
-from stagewise.checkpoint.state import Item, Models, Optimizers, collect
+from stagewise.checkpoint.state import Item, Models, collect
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.writer import AuditedPlanReplay, CommittingWriter
 from stagewise.errors import ConfigError, IncompleteCheckpointError, KeyCollisionError, StagewiseError

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from stagewise.checkpoint.audit.claims import Claim, Piece
 from stagewise.checkpoint.state import Item, changes_only_in_step
@@ -15,31 +16,31 @@ class Moment:
     """The instant of a save, taken on the training thread so that another thread can copy the state as it was."""
 
     def __init__(self, items: Sequence[Item]) -> None:
-        self._versions = [(item, item.value._version) for item in items if _tracks_changes(item)]
-        devices = (item.value.device for item in items if isinstance(item.value, torch.Tensor))
-        self._device = next((device for device in devices if device.type not in ("cpu", "meta")), None)
-        self._event = torch.accelerator.current_stream(self._device).record_event() if self._device else None
+        self._versions = [(item, _version(item.value)) for item in items if _tracks_changes(item)]
+        devices = {item.value.device for item in items if isinstance(item.value, torch.Tensor)}
+        self._events = {
+            device: torch.accelerator.current_stream(device).record_event()
+            for device in devices
+            if device.type not in ("cpu", "meta")
+        }
 
     @contextlib.contextmanager
     def side_stream(self) -> Iterator[None]:
         """Run device work after all that was queued up to this moment, and beside all that came later."""
-        if self._device is None or self._event is None:
+        with contextlib.ExitStack() as streams:
+            for device, event in self._events.items():
+                torch.accelerator.set_device_index(device)
+                stream = torch.Stream(device)
+                stream.wait_event(event)
+                streams.callback(stream.synchronize)
+                streams.enter_context(stream)
             yield
-            return
-        torch.accelerator.set_device_index(self._device)
-        stream = torch.Stream(self._device)
-        stream.wait_event(self._event)
-        try:
-            with stream:
-                yield
-        finally:
-            stream.synchronize()
 
     def check_unchanged(self) -> None:
         """Wait for the queued copies, and refuse them if training changed a tensor meanwhile."""
-        if self._device:
-            torch.accelerator.current_stream(self._device).synchronize()
-        if changed := [item.name for item, version in self._versions if item.value._version != version]:
+        for device in self._events:
+            torch.accelerator.current_stream(device).synchronize()
+        if changed := [item.name for item, version in self._versions if _version(item.value) != version]:
             raise StagewiseError(
                 f"{summarize_names(changed)} changed while a background save was copying them, so it was not "
                 "committed. Call wait_for_snapshot() before changing weights outside optimizer.step()."
@@ -61,6 +62,11 @@ class Snapshot:
             self._buffers[claim].copy_(value.detach(), non_blocking=True)
         moment.check_unchanged()
         return [piece._replace(value=self._buffers.get(piece.claim, piece.value)) for piece in pieces]
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """A DTensor and its shard count their changes apart."""
+    return tensor._version + (tensor._local_tensor._version if isinstance(tensor, DTensor) else 0)
 
 
 def _tracks_changes(item: Item) -> bool:

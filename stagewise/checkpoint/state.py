@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from stagewise.checkpoint.format.contents import GROUPS_PREFIX, PER_RANK_KEY, STATE_PREFIX, Role
 from stagewise.checkpoint.format.values import is_simple
+from stagewise.checkpoint.optimizers import Optimizers, as_optimizers, require_visible_state, state_holder
 from stagewise.errors import ConfigError
 from stagewise.pipeline.wrappers import canonical_names
 
 Models = nn.Module | Sequence[nn.Module]
-Optimizers = Optimizer | Sequence[Optimizer] | None
 
 UNNAMED = "<unnamed>"
 """Begins the stand-in name of an optimizer's parameter that none of the models holds."""
@@ -88,23 +88,6 @@ def as_parts(model: Models) -> list[nn.Module]:
     return parts  # type: ignore[return-value]
 
 
-def as_optimizers(optimizer: Optimizers) -> list[Optimizer]:
-    """The optimizers that hold state. Containers such as torchtitan's are opened."""
-    if optimizer is None:
-        return []
-    inner = optimizer if isinstance(optimizer, list | tuple) else getattr(optimizer, "optimizers", None)
-    if inner is not None:
-        return [found for each in inner for found in as_optimizers(each)]
-    if not isinstance(optimizer, Optimizer):
-        raise ConfigError(f"optimizer must be a torch optimizer or a list of them, not a {type(optimizer).__name__}.")
-    return [optimizer]
-
-
-def state_holder(optimizer: Optimizer) -> Optimizer:
-    """``ZeroRedundancyOptimizer`` has the settings in force, and leaves this rank's state to an inner optimizer."""
-    return getattr(optimizer, "optim", optimizer) if hasattr(optimizer, "consolidate_state_dict") else optimizer
-
-
 def model_keys(parts: Sequence[nn.Module]) -> list[ModelKey]:
     keys = []
     for index, part in enumerate(parts):
@@ -166,6 +149,7 @@ def detached(item: Item) -> Item:
 
 
 def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKey]], unnamed: str) -> list[Item]:
+    require_visible_state(optimizer)
     state, kind = state_holder(optimizer).state, Kind.OPTIMIZER
     wide = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
     items = []

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from stagewise import load, save
+from stagewise import CorruptCheckpointError, load, save
 from tests.unit.checkpoint.models import Net, assert_same, tensors_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -69,3 +69,14 @@ def test_a_frozen_tensor_that_changed_unseen_by_autograd_is_written_again(tmp_pa
 def test_a_save_does_not_need_the_step_before_it(tmp_path):
     weights = fine_tune(tmp_path, lambda _, step: step and shutil.rmtree(tmp_path / str(step - 1)))
     assert_holds(tmp_path / "2", weights[2])
+
+
+def test_what_was_trained_survives_damage_to_the_file_that_all_steps_share(tmp_path):
+    weights = fine_tune(tmp_path)
+    largest_files(tmp_path)[0].write_bytes(b"")
+    base = Net(width=32, hidden=256)
+    with pytest.raises(CorruptCheckpointError):
+        load(tmp_path / "2", model=base)
+    base = Net(width=32, hidden=256)
+    load(tmp_path / "2", model=base, exclude=["layers"])
+    assert_same(tensors_of(base), weights[2])

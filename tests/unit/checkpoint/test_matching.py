@@ -156,3 +156,29 @@ def test_autograd_notices_that_a_load_changed_the_weights(tmp_path, saved):
     load(tmp_path, model=model)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("exclude", [["head", "embed"], ["head.weight", "embed.weight"]])
+def test_excluded_modules_keep_their_weights_and_moments_whatever_their_shape(tmp_path, saved, exclude):
+    model, optimizer = trained(seed=1, vocabulary=9)
+    own = {name: tensor for name, tensor in tensors_of(model, optimizer).items() if "layers" not in name}
+    report = load(tmp_path, model=model, optimizer=optimizer, exclude=exclude)
+    assert (report.missing, report.unexpected) == ([], [])
+    assert_same(tensors_of(model, optimizer), tensors_of(*trained()) | own)
+
+
+def test_an_excluded_module_may_be_absent_on_either_side_and_takes_no_namesake_with_it(tmp_path):
+    save(tmp_path, model=Net(layers=12))
+    load(tmp_path, model=Net(layers=11), exclude=["layers.11"])
+    model = Net(seed=1, layers=13)
+    own = {name: tensor for name, tensor in tensors_of(model).items() if name.startswith(("layers.1.", "layers.12."))}
+    load(tmp_path, model=model, exclude=["layers.1", "layers.12"])
+    assert_same(tensors_of(model), tensors_of(Net(layers=12)) | own)
+
+
+def test_an_exclusion_that_matches_nothing_is_reported(tmp_path, caplog):
+    save(tmp_path, model=Net(), extra={"data": {"at": 1}}, per_rank={"rng": 1})
+    load(tmp_path, model=Net(), exclude=["optimizer", "data", "rng", "head"])
+    assert "exclude names" not in caplog.text
+    load(tmp_path, model=Net(), exclude=["optim"])
+    assert "exclude names optim," in caplog.text

@@ -58,6 +58,17 @@ def test_weights_changed_behind_the_snapshot_are_not_committed(tmp_path, monkeyp
         assert checkpointer.steps() == []
 
 
+def test_an_optimizer_that_is_not_saved_waits_for_the_snapshot_too(tmp_path, monkeypatch):
+    run, copying = Run().go_to(1), hold(monkeypatch, Snapshot, "take")
+    unsaved = torch.optim.AdamW(run.model.parameters(), fused=True)  # A fused step leaves no trace in versions.
+    with run.checkpointer(tmp_path, background=True) as checkpointer:
+        checkpointer.save(1, extra={"state": 1})
+        run.model["0"](torch.ones(8)).sum().backward()
+        threading.Timer(0.1, copying.set).start()
+        unsaved.step()
+    assert Run().resume(tmp_path) == (1, 1)
+
+
 @pytest.mark.parametrize("call", ["wait", "save", "close", "raise_if_failed"])
 def test_a_failure_surfaces_once_at_the_next_call(tmp_path, monkeypatch, call):
     run = Run()
