@@ -4,8 +4,9 @@ import contextlib
 import logging
 import os
 import time
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torchtitan.config import TORCH_DTYPE_MAP
@@ -15,7 +16,11 @@ from stagewise.checkpoint.loading import LoadReport, load_on
 from stagewise.checkpoint.ranks import Ranks
 from stagewise.checkpoint.schedule import SaveSchedule
 from stagewise.checkpoint.state import Item, collect
+from stagewise.errors import ConfigError
+from stagewise.names import printable
+from stagewise.tools.model_config import CONFIG_FILE
 from torchtitan.stagewise.job_state import JobState
+from torchtitan.stagewise.origin import differences
 
 if TYPE_CHECKING:
     from torchtitan.stagewise.trainer import StagewiseTrainer
@@ -74,6 +79,8 @@ class JobCheckpoints:
             if wants_initial:
                 logger.info("The job's own folder has a checkpoint, so the initial one is not used.")
             self._go_on_from(report, excluded)
+            if self.saves and settings.last_save_in_hf and report.step == trainer.job_config.training.steps:
+                self._make_up_export(report.step)
         elif settings.initial_load_in_hf:
             self._load_from_hf(settings.initial_load_path or trainer.job_config.model.hf_assets_path)
         elif settings.initial_load_path:
@@ -90,6 +97,7 @@ class JobCheckpoints:
         first = curr_step == 1 and self._settings.enable_first_step_checkpoint
         if not self.saves or not (decision.save or last_step or first):
             return
+        self._trainer.require_finite_step()
         started = time.monotonic()
         if last_step and (self._settings.last_save_model_only or curr_step == 0):
             self._save_weights(curr_step)
@@ -122,11 +130,11 @@ class JobCheckpoints:
         logger.info(
             "Resumed step %d%s from %s in %.2f s (%s).", trainer.step, what, report.path, report.seconds, change
         )
-        saved, now = report.details.get("model", {}).get("args", {}), trainer.details["model"]["args"]
-        if changed := [
-            f"{key} was {saved[key]} and is {now[key]}" for key in saved if saved[key] != now.get(key, saved[key])
-        ]:
-            logger.warning("The weights fit, but the model's settings have changed: %s.", "; ".join(changed))
+        self._warn_of_differences(report.details)
+
+    def _warn_of_differences(self, origin: Mapping[str, Any]) -> None:
+        for difference in differences(origin, self._trainer.details):
+            logger.warning("%s", printable(difference))
 
     def _load_initial(self, path: str, excluded: set[str]) -> None:
         trainer, weights_only = self._trainer, self._settings.initial_load_model_only
@@ -135,16 +143,21 @@ class JobCheckpoints:
         report = load_on(self._ranks, path, *state, unread, strict=True, need_optimizer=False)
         if weights_only:
             logger.info("Loaded weights only from %s: the optimizer, schedule and data start afresh.", report.path)
+            self._warn_of_differences(report.details)
         else:
             self._go_on_from(report, excluded)
 
     def _load_from_hf(self, source: str) -> None:
-        from torchtitan.stagewise.huggingface import load_hf_weights
+        from torchtitan.stagewise.huggingface import details_of_hf, load_hf_weights
 
         trainer = self._trainer
         model = trainer.model_parts, trainer.assembly.layout, trainer.model_spec, trainer.model_args
         self._ranks.each(lambda: load_hf_weights(*model, source, self._settings.initial_load_in_hf_quantized))
         logger.info("Loaded weights only from %s: the optimizer, schedule and data start afresh.", source)
+        try:
+            self._warn_of_differences(self._ranks.on_first(lambda: details_of_hf(source)))
+        except ConfigError as error:
+            logger.warning("The model's settings cannot be compared with those of its weights: %s", error)
 
     def _save_weights(self, step: int) -> None:
         dtype = TORCH_DTYPE_MAP[self._settings.export_dtype]
@@ -157,11 +170,21 @@ class JobCheckpoints:
         self._checkpointer.save_items(step, weights, self._trainer.details)
         self._checkpointer.wait()
         if self._settings.last_save_in_hf:
-            from torchtitan.stagewise.huggingface import export_to_hf
+            self._export(step)
 
-            folder = self._checkpointer.folder.step(step)
-            self._ranks.on_first(lambda: export_to_hf(folder, folder))
-            logger.info("Wrote the weights to %s in Hugging Face's format too.", folder)
+    def _make_up_export(self, step: int) -> None:
+        """The export follows the commit, so a job may have died between the two. Its config is written last."""
+        if not self._ranks.on_first(lambda: self._checkpointer.folder.step(step).size(CONFIG_FILE)):
+            self._export(step)
+
+    def _export(self, step: int) -> None:
+        from torchtitan.stagewise.huggingface import export_to_hf
+
+        folder = self._checkpointer.folder.step(step)
+        written = self._ranks.on_first(lambda: export_to_hf(folder, folder))
+        logger.info("Wrote the weights to %s in Hugging Face's format too.", folder)
+        for note in written.notes:
+            logger.warning("%s", note)
 
 
 def _as_dtype(item: Item, dtype: torch.dtype) -> Item:

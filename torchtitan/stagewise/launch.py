@@ -9,6 +9,7 @@ import sys
 import uuid
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from typing import NoReturn
 
 import psutil
@@ -20,12 +21,10 @@ from torch.distributed.launcher import elastic_launch
 
 from stagewise.checkpoint.schedule import PREEMPTION_SIGNALS
 from stagewise.errors import ConfigError, StagewiseError
-from torchtitan.stagewise import console, train
+from torchtitan.stagewise import console, patches, train
 from torchtitan.stagewise.config import JobConfig, load_config, ranks_needed
 from torchtitan.stagewise.device import cpu_threads, gpu_count
 from torchtitan.stagewise.preflight import check_job
-
-_INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def run() -> NoReturn:
@@ -79,28 +78,36 @@ def _local_ranks(config: JobConfig, nodes: int) -> int:
 
 def _start_ranks(agent: Namespace, local_ranks: int, nodes: int, argv: Sequence[str]) -> None:
     agent.nproc_per_node = str(local_ranks)
-    agent.signals_to_handle = ",".join(number.name for number in _INTERRUPTS)
+    agent.signals_to_handle = ",".join(number.name for number in _interrupts())
     agent.master_port = agent.master_port or 29500
     if nodes == 1 and not agent.rdzv_endpoint:
         agent.rdzv_backend, agent.rdzv_endpoint, agent.rdzv_id = "c10d", "localhost:0", uuid.uuid4().hex
     os.environ.setdefault("OMP_NUM_THREADS", "1" if gpu_count() else str(cpu_threads(local_ranks)))
     for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    stop_signals: list[int] = []
     for number in PREEMPTION_SIGNALS:
         # torchrun would kill the ranks 30 s after passing a signal on, however long their save takes.
-        signal.signal(number, _pass_on)
+        signal.signal(number, partial(_pass_on, stop_signals))
     config, command, arguments = torchrun.config_from_args(agent)
-    if gpu_count():
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-        elastic_launch(config, command)(*arguments)
-    else:
-        # Forked ranks share the imports, which take longer than a small job. CUDA would not survive a fork.
-        config.start_method = "fork"
-        elastic_launch(config, _forked_rank)(list(argv))
+    with patches.no_restart_after(stop_signals):
+        if gpu_count():
+            os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+            elastic_launch(config, command)(*arguments)
+        else:
+            # Forked ranks share the imports, which take longer than a small job. CUDA would not survive a fork.
+            config.start_method = "fork"
+            elastic_launch(config, _forked_rank)(list(argv))
+
+
+def _interrupts() -> tuple[signal.Signals, ...]:
+    """The signals that end the job at once. Under nohup, a hang-up is not one of them."""
+    hang_up = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)
+    return signal.SIGINT, signal.SIGQUIT, *hang_up
 
 
 def _forked_rank(argv: list[str]) -> None:
-    for number in (*_INTERRUPTS, *PREEMPTION_SIGNALS):
+    for number in (*_interrupts(), *PREEMPTION_SIGNALS):
         signal.signal(number, signal.SIG_DFL)
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     try:
@@ -111,7 +118,8 @@ def _forked_rank(argv: list[str]) -> None:
         os._exit(1)
 
 
-def _pass_on(number: int, frame: object) -> None:
+def _pass_on(received: list[int], number: int, frame: object) -> None:
+    received.append(number)
     ranks = psutil.Process().children()
     if not ranks:
         raise SignalException("stopped before any rank had started", signal.Signals(number))

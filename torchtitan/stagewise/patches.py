@@ -1,9 +1,10 @@
 """Every change that Stagewise makes to upstream's code. Each has a test that fails once upstream no longer needs it."""
 
 import contextlib
+import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -13,15 +14,20 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torchtitan.components.validate as upstream_validate
+import torchtitan.tools.profiling as upstream_profiling
 import torchtitan.train as upstream_train
 from torch import nn
+from torch.distributed.elastic.agent.server import SimpleElasticAgent, WorkerGroup
+from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 from torchtitan.distributed import ParallelDims
 from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.moe import moe
+from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
+from torchtitan.tools.utils import has_cuda_capability
 
 from torchtitan.stagewise.device import CpuDevice
 from torchtitan.stagewise.restarts import fresh_store
@@ -34,18 +40,46 @@ def use_cpu() -> None:
             for attribute, value in (("device_type", "cpu"), ("device_module", CpuDevice)):
                 if attribute in vars(module):
                     setattr(module, attribute, value)
-    moe.torch = _TorchWithIntegerHistc("torch")
+    moe.torch = _Overlay(torch, histc=_integer_histc)
+    upstream_profiling.torch = _Overlay(torch, profiler=_Overlay(torch.profiler, profile=_profile_cpu))
 
 
-class _TorchWithIntegerHistc(ModuleType):
+class _Overlay(ModuleType):
+    """A module with some names replaced, for the one upstream module that is given it."""
+
+    def __init__(self, module: ModuleType, **replaced: Any) -> None:
+        super().__init__(module.__name__)
+        vars(self).update(replaced, __getattr__=partial(getattr, module))
+
+
+def _integer_histc(values: torch.Tensor, **bins: Any) -> torch.Tensor:
     """Mixture-of-experts routing counts tokens with ``histc``, which takes integers only on CUDA."""
+    return torch.histc(values.double(), **bins).to(values.dtype)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
 
-    @staticmethod
-    def histc(values: torch.Tensor, **bins: Any) -> torch.Tensor:
-        return torch.histc(values.double(), **bins).to(values.dtype)
+def _profile_cpu(activities: object, **options: Any) -> torch.profiler.profile:
+    """Upstream lists the GPU's activity as ``None``, which the profiler refuses."""
+    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], **options)
+
+
+def group_experts_only_on_hopper(model_args: BaseModelArgs) -> None:
+    """Grouped matrix products need SM90. Upstream falls back on a loop for its other models, but not for Qwen3."""
+    if (experts := getattr(model_args, "moe_args", None)) and not has_cuda_capability(9, 0):
+        experts.use_grouped_mm = False
+
+
+@contextlib.contextmanager
+def no_restart_after(stop_signals: Sequence[int]) -> Iterator[None]:
+    """A rank that is still starting dies of a stop signal, which torchrun's agent would take for a crash."""
+    restart = SimpleElasticAgent._restart_workers
+
+    def unless_stopped(agent: SimpleElasticAgent, workers: WorkerGroup) -> None:
+        if stop_signals:
+            raise SignalException("told to stop", signal.Signals(stop_signals[0]))
+        restart(agent, workers)
+
+    with mock.patch.object(SimpleElasticAgent, "_restart_workers", unless_stopped):
+        yield
 
 
 @contextlib.contextmanager

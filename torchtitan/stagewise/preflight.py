@@ -19,6 +19,8 @@ def check_job(config: JobConfig, world_size: int, local_ranks: int) -> None:
     check_enough_gpus(local_ranks)
     spec, model_args = resolve_model(config)
     _check_heads(config, model_args)
+    if config.validation.enable and spec.build_validator_fn is None:
+        raise ConfigError(f"{config.model.name} has no validator in torchtitan. Turn validation.enable off.")
     layout_for(build_on_meta(spec, model_args), config)
     if uses_our_data(spec):
         prepare_data(config, model_args.vocab_size)  # type: ignore[attr-defined]

@@ -43,7 +43,9 @@ def layout_for(model: nn.Module, config: JobConfig) -> Layout:
             f"are more than the model's {layers} layers. Lower the degree, or list each stage's modules in "
             "parallelism.module_fqns_per_model_part."
         )
-    return plan_stages(model, degree, num_stages=count, placement=placement, modules=modules)
+    layout = plan_stages(model, degree, num_stages=count, placement=placement, modules=modules)
+    _check_order(stage_units(model), layout)
+    return layout
 
 
 def stage_table(model: nn.Module, layout: Layout) -> str:
@@ -57,6 +59,17 @@ def stage_table(model: nn.Module, layout: Layout) -> str:
         for row in rows
     ]
     return "\n".join([*lines, *(f"tied: {' = '.join(tie)}" for tie in layout.ties)])
+
+
+def _check_order(units: list[str], layout: Layout) -> None:
+    """A stage runs whatever it holds, so modules that are dealt out of order would make another network."""
+    placed = [(unit, stage.index) for unit in units if (stage := layout.owner(unit))]
+    for (first, its_stage), (second, next_stage) in pairwise(placed):
+        if next_stage < its_stage:
+            raise LayoutError(
+                f"parallelism.module_fqns_per_model_part: {second} is on stage {next_stage}, ahead of {first} on "
+                f"stage {its_stage}, but the model runs it later. Keep the order {', '.join(fold_names(units))}."
+            )
 
 
 def _chosen_modules(model: nn.Module, settings: Parallelism, default_count: int) -> list[list[str]] | None:

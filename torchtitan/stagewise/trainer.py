@@ -19,7 +19,7 @@ from torchtitan.protocols.train_spec import TrainSpec
 from torchtitan.tools import utils as upstream_tools
 from torchtitan.train import Trainer
 
-from stagewise.errors import ConfigError
+from stagewise.errors import ConfigError, StagewiseError
 from stagewise.pipeline.ties import TiedWeights
 from torchtitan.stagewise import data, patches
 from torchtitan.stagewise.assembly import Assembly
@@ -41,10 +41,12 @@ class StagewiseTrainer(Trainer):
     def __init__(self, job_config: JobConfig) -> None:
         if not gpu_count():
             patches.use_cpu()
+            _turn_off_gpu_settings(job_config)
         self.model_spec, model_args = resolve_model(job_config)
         self.details: dict[str, Any] = {
             "model": model_record(job_config.model.name, job_config.model.flavor, model_args)
         }
+        patches.group_experts_only_on_hopper(model_args)
         device = torch.device(upstream_tools.device_type, int(os.environ["LOCAL_RANK"]))
         self.assembly = Assembly(self.model_spec.parallelize_fn, device)
         with patches.constructing_trainer(self._spec(job_config, model_args), data.build_validation_dataloader):
@@ -54,6 +56,7 @@ class StagewiseTrainer(Trainer):
         sequences = training.local_batch_size * self.gradient_accumulation_steps * dims.dp_replicate * dims.dp_shard
         self.tokens_per_step = sequences * training.seq_len
         self.details["tokenizer"] = [str(file) for file in getattr(self.tokenizer, "files", ())]
+        self.details["tokenizer_fingerprint"] = getattr(self.tokenizer, "fingerprint", None)
         pipeline = dims.get_mesh("pp").get_group() if dims.pp_enabled else None
         self._ties = TiedWeights(self.model_parts, self.assembly.layout, pipeline)
         if job_config.optimizer.early_step_in_backward and self._ties.duplicates():
@@ -67,6 +70,7 @@ class StagewiseTrainer(Trainer):
                 "Under PP or TP, mixed precision needs data parallelism. This job computes in %s.", training.dtype
             )
         self._steps_taken = 0
+        self._grad_norm = torch.zeros(())
         self.checkpointer = JobCheckpoints(self)
 
     def init_distributed(self) -> ParallelDims:
@@ -100,6 +104,14 @@ class StagewiseTrainer(Trainer):
         self.assembly.tokens_per_step = global_valid_tokens
         return super().forward_backward_step(global_valid_tokens=global_valid_tokens, **batch)
 
+    def require_finite_step(self) -> None:
+        """All ranks have the same gradient norm, so all raise. It waits for the device, so only a save asks."""
+        if not self._grad_norm.isfinite():
+            raise StagewiseError(
+                f"the gradient norm of step {self.step} is {self._grad_norm.item()}: the run has diverged. "
+                "It was not saved, and earlier checkpoints were kept. Launch again with a lower optimizer.lr."
+            )
+
     def _clip_grad_norm(self, parameters: list[nn.Parameter], max_norm: float, **options: Any) -> torch.Tensor:
         """Upstream's clipping, with each tied weight's gradients summed and counted once."""
         self._ties.sum_gradients()
@@ -109,7 +121,7 @@ class StagewiseTrainer(Trainer):
         if not counted:  # A stage with only a tied head still takes part in the sum over stages.
             counted = [nn.Parameter(torch.zeros(1, device=self.device))]
             counted[0].grad = torch.zeros_like(counted[0])
-        norm = clip_grad_norm_(counted, max_norm, **options)
+        norm = self._grad_norm = clip_grad_norm_(counted, max_norm, **options)
         nn.utils.clip_grads_with_norm_(duplicates, max_norm, norm, options.get("foreach"))
         return norm
 
@@ -128,6 +140,13 @@ class StagewiseTrainer(Trainer):
             build_metrics_processor_fn=Metrics,
             state_dict_adapter=None,
         )
+
+
+def _turn_off_gpu_settings(config: JobConfig) -> None:
+    for section, key in (("profiling", "enable_memory_snapshot"), ("training", "enable_cpu_offload")):
+        if getattr(getattr(config, section), key):
+            logger.warning("%s.%s needs a GPU, and is turned off.", section, key)
+            setattr(getattr(config, section), key, False)
 
 
 def uses_our_data(spec: TrainSpec) -> bool:

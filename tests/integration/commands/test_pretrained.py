@@ -82,3 +82,24 @@ def test_a_job_loads_and_saves_tied_weights_in_hugging_faces_format(tmp_path, de
     for name, tensor in original.state_dict().items():
         assert 0 < (saved.state_dict()[name] - tensor).abs().max() < 1.01e-4, name
     assert torch.equal(saved.lm_head.weight, jobs.read_checkpoint(jobs.step_folder(tmp_path, 1))["output.weight"])
+
+
+def test_a_mixture_of_experts_starts_at_transformers_loss_and_an_export_that_was_cut_off_is_made_up(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "initializer_range": 0.2}
+    config = transformers.Qwen3MoeConfig(vocab_size=49152, num_key_value_heads=2, head_dim=8, **sizes, **experts)
+    original = transformers.Qwen3MoeForCausalLM(config)
+    original.save_pretrained(tmp_path / "small")
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(tmp_path / "small")
+    last = "--checkpoint.last_save_in_hf --checkpoint.last_save_model_only --training.steps 1"
+    flags = f"{SMALL} {PROBE} --model.hf_assets_path {tmp_path / 'small'} {last}"
+    jobs.train(tmp_path, flags, **JOB)
+    assert jobs.curve(tmp_path)[0][1] == pytest.approx(loss_of(original, torch.load(tmp_path / "batch-1.pt")), abs=1e-4)
+
+    folder = jobs.step_folder(tmp_path, 1)
+    exported = {name: tensor.clone() for name, tensor in loaded(folder).state_dict().items()}
+    for file in (folder / "config.json", *folder.glob("*.safetensors")):
+        file.unlink()
+    jobs.train(tmp_path, flags, **JOB)
+    jobs.assert_identical(loaded(folder).state_dict(), exported)

@@ -13,7 +13,7 @@ def listing(folder):
 
 def test_a_changed_lr_and_layout_take_effect_and_the_log_says_so(finished_run):
     changes = "--optimizer.lr 2e-4 --parallelism.pipeline_parallel_schedule Interleaved1F1B"
-    decay = "--lr_scheduler.decay_ratio 0.5 --validation.enable --validation.seq_len 64 --validation.steps 2"
+    decay = "--lr_scheduler.decay_ratio 0.5 --validation.enable --validation.steps 2"
     output = jobs.train(finished_run, f"--training.steps 10 {changes} {decay}")
     assert "optimizer.lr changed from 0.0008 to 0.0002" in output
     assert "saved as PP=2, resumed as PP=2 (4 stages)" in output
@@ -43,7 +43,8 @@ def test_a_rollback_sets_later_steps_aside_and_a_weights_only_end_resumes_with_a
 def test_initial_load_path_gives_weights_only_and_the_first_step_can_be_saved(eight_steps, tmp_path):
     source = jobs.step_folder(eight_steps.folder, 8)
     first = "--checkpoint.enable_first_step_checkpoint --checkpoint.folder checkpoint"
-    jobs.train(tmp_path, f"--checkpoint.initial_load_path '{source}' --training.steps 2 {first} {PROBE}")
+    output = jobs.train(tmp_path, f"--checkpoint.initial_load_path '{source}' --training.steps 2 {first} {PROBE}")
+    assert "WARNING" not in output
     weights = {k: v for k, v in jobs.trained_tensors(jobs.read_checkpoint(source)).items() if "optimizer" not in k}
     jobs.assert_identical(live_state(tmp_path, 0), weights)
     assert listing(tmp_path) == ["step-1", "step-2"]
@@ -66,6 +67,13 @@ def test_a_damaged_newest_step_is_set_aside_and_the_run_ends_as_if_it_never_was(
     assert "Step 8 is DAMAGED" in output and "Resumed step 4 " in output
     assert listing(finished_run) == ["step-4", "step-8", "step_8.damaged"]
     jobs.assert_identical(*(jobs.read_checkpoint(jobs.step_folder(r, 8)) for r in (finished_run, eight_steps.folder)))
+
+
+def test_a_run_that_diverges_stops_before_it_retires_a_sound_step(finished_run):
+    flags = "--optimizer.lr 1e30 --checkpoint.interval 4 --checkpoint.keep_latest_k 1"
+    output = jobs.train(finished_run, f"--training.steps 16 {flags}", status=1)
+    assert output.count("gradient norm of step 12 is nan") == 1 and "Traceback" not in output
+    assert listing(finished_run) == ["step-4", "step-8"]
 
 
 def test_a_job_in_the_spelling_of_2024_trains_on_two_stages_and_resumes(tmp_path):

@@ -63,6 +63,25 @@ def test_a_signal_to_the_script_or_to_one_rank_saves_at_the_next_step_and_exits(
         assert jobs.curve(tmp_path)[-1][0] == saved
 
 
+def test_a_stop_signal_before_the_first_step_is_not_answered_with_a_restart(tmp_path):
+    slow = "--experimental.custom_import tests.integration.training.slow_start"
+    job = jobs.start(tmp_path, f"--training.steps 1 {slow}", PET_MAX_RESTARTS=3)
+    jobs.read_until(job, "starting up")
+    job.terminate()
+    assert "loss:" not in jobs.finish(job, status=128 + signal.SIGTERM)
+
+
+def test_a_job_under_nohup_outlives_its_terminal(tmp_path):
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        job = jobs.start(tmp_path, "--training.steps 6")
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    jobs.read_until(job, "loss:")
+    os.killpg(job.pid, signal.SIGHUP)
+    assert "Training completed at step 6" in jobs.finish(job)
+
+
 def test_a_job_saves_by_the_clock_keeps_a_second_job_out_and_leaves_no_process_after_ctrl_c(tmp_path):
     job = jobs.start(tmp_path, f"{ENDLESS} --checkpoint.interval_seconds 2 --metrics.log_freq 50")
     jobs.read_until(job, "Saved ")

@@ -4,6 +4,8 @@ import pytest
 
 from torchtitan.stagewise import console, launch
 
+STAGES = "--parallelism.module_fqns_per_model_part"
+
 
 @pytest.fixture(autouse=True)
 def no_rank_starts(monkeypatch, tmp_path):
@@ -34,6 +36,9 @@ def no_rank_starts(monkeypatch, tmp_path):
         ({}, "--parallelism.tensor_parallel_degree 3 --training.seq_len 48", "the model's 16 key-value heads"),
         ({}, "--parallelism.pipeline_parallel_split_points layer.3", "Did you mean 'layers.3'?"),
         ({}, "--parallelism.pipeline_parallel_split_points layers.2,layers.4", "makes 3 stages"),
+        ({}, f"{STAGES} tok_embeddings,norm layers,output", "norm is on stage 0, ahead of layers.5 on stage 1"),
+        ({}, f"{STAGES} layers,norm,output tok_embeddings", "layers.0 is on stage 0, ahead of tok_embeddings"),
+        ({}, "--model.name deepseek_v3 --validation.enable", "deepseek_v3 has no validator"),
         ({}, "--comm.mode fake_backend", "use `stagewise plan`"),
         ({}, "--experimental.custom_import no_such_module", "cannot be imported"),
     ],

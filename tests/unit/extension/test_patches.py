@@ -9,13 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.elastic.agent.server import SimpleElasticAgent
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import Shard, distribute_tensor
 from torchtitan.components.validate import Validator
+from torchtitan.config.job_config import Profiling
 from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.llama3.infra import parallelize
+from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
 from torchtitan.tools import utils
+from torchtitan.tools.profiling import maybe_enable_profiling
 from torchtitan.train import Trainer
 
 from torchtitan.stagewise import patches
@@ -31,7 +35,26 @@ def test_histc_still_takes_no_integers_on_the_cpu():
     values, bins = torch.tensor([0, 2, 2]), {"bins": 3, "min": 0, "max": 3}
     with pytest.raises(NotImplementedError):
         torch.histc(values, **bins)
-    assert patches._TorchWithIntegerHistc("torch").histc(values, **bins).tolist() == [1, 0, 2]
+    assert patches._integer_histc(values, **bins).tolist() == [1, 0, 2]
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs a machine with no GPU")
+def test_upstreams_profiler_still_fails_without_a_gpu(ranks, tmp_path):
+    assert all("ProfilerActivity" in str(outcome) for outcome in ranks(2).outcomes(profile_nothing, tmp_path))
+
+
+def profile_nothing(folder):
+    with maybe_enable_profiling(Profiling(enable_profiling=True), base_folder=str(folder)):
+        pass
+
+
+def test_qwen3_still_groups_its_experts_on_any_device():
+    assert "use_grouped_mm" not in inspect.getsource(Qwen3ModelArgs.update_from_config)
+    assert Qwen3ModelArgs().moe_args.use_grouped_mm
+
+
+def test_torchruns_agent_still_restarts_after_any_failure():
+    assert "if self._remaining_restarts > 0:" in inspect.getsource(SimpleElasticAgent._invoke_run)
 
 
 def test_upstreams_trainer_and_validator_still_take_no_parts():

@@ -44,6 +44,8 @@ def combination_problems(config: JobConfig, job: Values) -> Iterator[Problem]:
         _sequences,
         _pipeline,
         _optimizer,
+        _schedule,
+        _validation,
         _compilation,
         _converters,
         _workers,
@@ -144,6 +146,34 @@ def _optimizer(job: Values) -> Iterator[Problem]:
     for degree in (_PP, _EP):
         if job[early] and job[degree] > 1:
             yield Problem((early, degree), f"{early} does not work with {degree} = {job[degree]}. Turn it off.")
+
+
+def _schedule(job: Values) -> Iterator[Problem]:
+    steps, total = "training.steps", "lr_scheduler.total_steps"
+    if job[total] is not None and job[steps] > job[total]:
+        yield Problem(
+            (steps, total),
+            f"{steps} = {job[steps]} goes past {total} = {job[total]}, where a decaying LR would turn negative. "
+            f"Add --{total} {job[steps]}, which moves the decay too.",
+        )
+
+
+def _validation(job: Values) -> Iterator[Problem]:
+    if not job["validation.enable"]:
+        return
+    length, trained = "validation.seq_len", "training.seq_len"
+    if job[length] > job[trained]:
+        yield Problem(
+            (length, trained),
+            f"{length} = {job[length]} is above {trained} = {job[trained]}, which the model is built for. Lower it.",
+        )
+    batch, microbatches = "validation.local_batch_size", job[_BATCH] // job[_MICROBATCH]
+    if job[_PP] > 1 and job[batch] % microbatches:
+        yield Problem(
+            (batch, _BATCH, _MICROBATCH),
+            f"{batch} = {job[batch]} must be a multiple of the {microbatches} microbatches that the pipeline runs. "
+            f"Use {math.ceil(job[batch] / microbatches) * microbatches}.",
+        )
 
 
 def _compilation(job: Values) -> Iterator[Problem]:

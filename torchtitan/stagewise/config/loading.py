@@ -53,6 +53,9 @@ def load_config(argv: Sequence[str]) -> JobConfig:
     translation = translate([*written, *flag_settings(flags, types)], keys)
 
     values = values_of(translation.settings, keys) | {_CONFIG_FILE: path}
+    for leaf in ("local_batch_size", "seq_len"):
+        if f"validation.{leaf}" not in translation.settings:
+            values[f"validation.{leaf}"] = values[f"training.{leaf}"]
     _refuse(limit_problems(values), translation.settings, name)
     config = _build(keys, values, name)
     _refuse(combination_problems(config, values), translation.settings, name)

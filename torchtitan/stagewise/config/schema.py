@@ -77,6 +77,12 @@ class Validation(upstream.Validation):
     dataset: str = "pydoc_validation"
     """As `training.dataset`. The default is built-in text that "pydoc" leaves out."""
 
+    local_batch_size: int = 8
+    """Left out, it is `training.local_batch_size`."""
+
+    seq_len: int = 2048
+    """Left out, it is `training.seq_len`, which is also its limit."""
+
 
 @dataclass
 class JobConfig(upstream.JobConfig):

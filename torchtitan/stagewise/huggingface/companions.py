@@ -34,6 +34,17 @@ def find_tokenizer(location: str) -> list[str]:
     return [f"{folder}/{name}" for name in _TOKENIZER_FILES if name in names]
 
 
+def tokenizer_details(location: str) -> dict[str, Any]:
+    """What a checkpoint records of the tokenizer there, if there is one."""
+    try:
+        if "://" in location:
+            return {"tokenizer": find_tokenizer(location)}
+        tokenizer = _open_tokenizer(location)
+    except ConfigError:
+        return {"tokenizer": []}
+    return {"tokenizer": [str(file) for file in tokenizer.files], "tokenizer_fingerprint": tokenizer.fingerprint}
+
+
 def companion_files(
     config: dict[str, Any] | None, dtype: str, tokenizer: Sequence[str], notes: list[str]
 ) -> dict[str, bytes]:

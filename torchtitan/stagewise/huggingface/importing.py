@@ -1,6 +1,7 @@
 """Hugging Face weights into a running job's stages, or into a new checkpoint."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +23,7 @@ from stagewise.tools.paths import unused_folder
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.tensors import cast, same_bits
 from torchtitan.stagewise.huggingface.architecture import model_from_hf
-from torchtitan.stagewise.huggingface.companions import find_tokenizer
+from torchtitan.stagewise.huggingface.companions import tokenizer_details
 from torchtitan.stagewise.huggingface.repository import weights_folder
 from torchtitan.stagewise.huggingface.tensor_files import TensorFiles
 from torchtitan.stagewise.huggingface.translation import Translation
@@ -30,6 +31,7 @@ from torchtitan.stagewise.models import PRETRAINED, model_from_record, model_rec
 
 _SCALE = "_scale_inv"
 _COMPUTED = "rotary_emb.inv_freq"
+_NO_TOKENIZER = "The model has no tokenizer. Give one to the job, and to export with --tokenizer."
 _ONE_RANK = dict.fromkeys(("pp", "tp", "dp_shard", "dp_replicate", "cp", "ep"), 1)
 
 
@@ -60,22 +62,23 @@ def load_hf_weights(
         del whole
 
 
+def details_of_hf(name_or_folder: PathLike) -> dict[str, Any]:
+    """A model's settings and tokenizer, as a checkpoint records them."""
+    name, args = model_from_hf(name_or_folder)
+    return {"model": model_record(name, PRETRAINED, args), **tokenizer_details(location_of(name_or_folder))}
+
+
 def import_from_hf(
     name_or_folder: PathLike, out: PathLike, *, dtype: torch.dtype | None = None, progress: Progress | None = None
 ) -> Written:
     """Write a model as a checkpoint of step 0, which any layout can start from."""
     unused_folder(out)  # Before a download that may take an hour.
-    name, args = model_from_hf(name_or_folder)
-    record = model_record(name, PRETRAINED, args)
-    translation = Translation(*model_from_record(record))
+    details: dict[str, Any] = {"step": 0, **details_of_hf(name_or_folder)}
+    translation = Translation(*model_from_record(details["model"]))
     weights = _Weights(weights_folder(name_or_folder), translation)
-    store, notes = unused_folder(out, weights.folder), []
-    try:
-        tokenizer = find_tokenizer(location_of(name_or_folder))
-    except ConfigError:
-        tokenizer, notes = [], ["The model has no tokenizer. Give one to the job, and to export with --tokenizer."]
+    store = unused_folder(out, weights.folder)
+    notes = [] if details["tokenizer"] else [_NO_TOKENIZER]
     meter = Meter(sum(map(weights.size, translation.layout.shapes)), progress)
-    details = {"step": 0, "model": record, "tokenizer": tokenizer}
     with build_checkpoint(store, layout=translation.layout, details=details) as builder:
         builder.contents.degrees = _ONE_RANK
         for key in translation.layout.shapes:

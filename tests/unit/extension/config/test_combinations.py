@@ -59,6 +59,9 @@ MICROBATCH = "--parallelism.pipeline_parallel_microbatch_size"
         ("--activation_checkpoint.mode memory_budget", "needs a compiled model"),
         ("--training.dataloader.prefetch_factor 2", "needs worker processes"),
         ("--profiling.enable_profiling --profiling.profile_freq 3", "must be at least 4"),
+        ("--training.steps 10 --lr_scheduler.total_steps 9", "--lr_scheduler.total_steps 10"),
+        ("--validation.enable --validation.seq_len 128", "above training.seq_len = 64"),
+        ("--validation.enable --validation.local_batch_size 6", "a multiple of the 4 microbatches"),
     ],
 )
 def test_a_job_that_cannot_run_is_refused_before_any_rank_starts(refusal, flags, message):
@@ -100,6 +103,13 @@ def test_we_refuse_exactly_the_microbatch_counts_that_torch_refuses(name):
         except ValueError:
             refused = True
         assert (unmet_demand(name, microbatches, degree) is not None) == refused, (degree, microbatches)
+
+
+def test_validation_takes_the_training_batch_unless_it_is_given_one(load):
+    validation = load("--validation.enable --training.local_batch_size 12").validation
+    assert (validation.local_batch_size, validation.seq_len) == (12, 64)
+    validation = load("--validation.enable --validation.local_batch_size 4 --validation.seq_len 32").validation
+    assert (validation.local_batch_size, validation.seq_len) == (4, 32)
 
 
 def test_a_checkpoint_that_would_not_be_loaded_gets_a_warning(load, logged):
