@@ -29,7 +29,12 @@ class Convention:
         first = next(iter(parameters.values()), None)
         input_name = first.name if first is not None and first in named else None
         required = tuple(p.name for p in named if p.default is p.empty and p.name != input_name)
-        return cls(input_name, required, has_cache="use_cache" in parameters)
+        # Some transformers models name only the cache, and take its switch among their other keywords.
+        is_open = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        config = getattr(getattr(forward, "__self__", None), "config", None)
+        names_cache = not parameters.keys().isdisjoint({"cache", "past_key_values"})
+        has_cache = "use_cache" in parameters or (is_open and names_cache and hasattr(config, "use_cache"))
+        return cls(input_name, required, has_cache)
 
     def keywords(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords to call the forward with. A key-value cache is of no use to a schedule, and is left off."""

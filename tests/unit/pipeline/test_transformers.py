@@ -86,3 +86,8 @@ def test_values_from_every_layer_are_refused_not_given_in_part():
     model.config.output_router_logits = True
     with pytest.raises(LayoutError, match="output_router_logits adds a loss"):
         split_model(model, layout, 0)
+
+
+def test_the_cache_is_off_for_a_model_that_does_not_name_its_switch():
+    model = from_transformers("granitemoe", num_local_experts=2, num_experts_per_tok=1)
+    assert_stages_match(model, plan_stages(model, 2), tokens())
