@@ -7,7 +7,7 @@ from torch import nn
 from stagewise.pipeline.replay.absent import Unstageable
 from stagewise.pipeline.replay.cuts import find_cuts
 from stagewise.pipeline.replay.probing import quick_trace
-from stagewise.pipeline.units import Unit, find_units
+from stagewise.pipeline.units import Unit, find_units, unit_around
 
 
 class ForwardOrder:
@@ -18,7 +18,7 @@ class ForwardOrder:
         names = {unit.name for unit in self.units}
         self._trace = quick_trace(model, names)
         uses = sorted([*self._trace.calls, *self._trace.weight_uses], key=lambda use: use[0]) if self._trace else []
-        self._unit_of = {name: _unit_around(name, names) for _, name in uses}
+        self._unit_of = {name: unit_around(name, names) for _, name in uses}
         self.units = _by_first_use(self.units, [self._unit_of[name] for _, name in uses])
 
     def merge_uncuttable(self, groups: Sequence[list[str]]) -> list[list[str]]:
@@ -39,12 +39,6 @@ class ForwardOrder:
         except Unstageable:
             return False
         return True
-
-
-def _unit_around(name: str, units: set[str]) -> str:
-    while name and name not in units:
-        name = name.rpartition(".")[0]
-    return name
 
 
 def _by_first_use(units: Sequence[Unit], uses: Sequence[str]) -> list[Unit]:

@@ -13,6 +13,8 @@ from stagewise.pipeline.units import CONTAINERS, has_state, parents_of
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
 
 def keep_modules(model: nn.Module, names: Iterable[str]) -> nn.Module:
     """Return an instance of the model's class that holds only ``names`` and their parents' buffers.
@@ -35,7 +37,7 @@ def like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 
 class Copier:
-    """Makes one copy. What is one object in the original, be it a module or a tensor, is one object in it."""
+    """Makes one copy. What is one object in the original, be it a module, a tensor or a list, is one object in it."""
 
     def __init__(self, convert: Convert) -> None:
         self._convert = convert
@@ -76,7 +78,8 @@ class Copier:
         """A module of the same class with its own tables of children, tensors and hooks."""
         twin = object.__new__(type(module))
         for name, value in vars(module).items():
-            vars(twin)[name] = self._attribute(value, module, twin)
+            is_table = name in MODULE_INTERNALS and isinstance(value, dict | set)
+            vars(twin)[name] = copy.copy(value) if is_table else self._attribute(value, module, twin)
         vars(twin).pop("_compiled_call_impl", None)  # Module.compile() bound it to the original.
         twin._buffers.update({name: self._tensor(buffer) for name, buffer in module._buffers.items()})
         for key, hook in module._load_state_dict_pre_hooks.items():
@@ -86,7 +89,7 @@ class Copier:
 
     def _attribute(self, value: Any, module: nn.Module, twin: nn.Module) -> Any:
         if isinstance(value, dict | list | set):
-            return copy.copy(value)
+            return self._copies.setdefault(id(value), copy.copy(value))
         if isinstance(value, MethodType) and value.__self__ is module:
             return MethodType(value.__func__, twin)
         return self._tensor(value) if isinstance(value, torch.Tensor) else value

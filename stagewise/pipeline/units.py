@@ -1,6 +1,6 @@
 """Where a module tree can be cut: its units, and which of them are layers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 
 from torch import nn
@@ -50,6 +50,13 @@ def is_norm(module: object) -> bool:
 def children(module: nn.Module) -> dict[str, nn.Module]:
     """Unlike ``named_children()``, this keeps every name of a module that is registered twice."""
     return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def unit_around(name: str, units: Container[str]) -> str:
+    """The unit that ``name`` is, or lies in; empty if there is none."""
+    while name and name not in units:
+        name = name.rpartition(".")[0]
+    return name
 
 
 def parents_of(names: Iterable[str]) -> set[str]:

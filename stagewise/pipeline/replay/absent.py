@@ -116,6 +116,8 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: Any, absent: list[Absent
         if form_only or writes or name in _FORM | _VALUES or (is_property and name not in ("T", "mT", "data")):
             raise ShapesNeeded(f"it asks for {name} of {absent[0].origin}")
         result = Absent.of(witness, absent[0].origin, None)
+    elif name in _FACTORIES and absent_in((args[1:], {k: v for k, v in kwargs.items() if k != "input"})):
+        result = _filled(func, name, args, kwargs, absent)
     elif form_only:
         return _call(func, args, kwargs, _zeros)
     elif writes or "out" in kwargs:
@@ -126,6 +128,18 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: Any, absent: list[Absent
     if absent_in(result) or name == "__setitem__":
         witness.computed(tensors_in((args, kwargs)), absent_in(result))
     return result
+
+
+def _filled(func: Callable[..., Any], name: str, args: Any, kwargs: Any, absent: list[Absent]) -> Absent:
+    """A factory that takes more from absent tensors than a form to imitate: its contents, or its size."""
+    witness = absent[0].witness
+    if name not in ("full_like", "new_tensor") and (sizes := absent_in(_size(name, args, kwargs))):
+        witness.escaped(sizes, "reads the values of")
+    return Absent.of(witness, absent[-1].origin, on_meta(_call(func, args, kwargs, _zeros)))
+
+
+def _size(name: str, args: Any, kwargs: Any) -> Any:
+    return args[1:2] if name == "new_full" else args[1:], kwargs.get("size")
 
 
 def _shaped(func: Callable[..., Any], name: str, args: Any, kwargs: Any, absent: list[Absent]) -> Any:

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
+MISSING: Any = object()
+"""Stands for the value of an attribute that a module does not have, but may get when it is called."""
 _TABLES = ("_modules", "_parameters", "_buffers")
 
 
@@ -17,7 +19,10 @@ class Keeper(Protocol):
         """Answer a call of a unit, or of a module inside one."""
 
     def attribute(self, name: str, value: Any) -> Any:
-        """Answer a look at a parameter, or at another attribute of a unit."""
+        """Answer a look at a parameter, or at another attribute of a unit, which may be ``MISSING``."""
+
+    def assigned(self, name: str, value: Any) -> None:
+        """Hear that an attribute of a unit is set from outside it."""
 
 
 class Gate:
@@ -42,14 +47,19 @@ class Gate:
     forward = __call__
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._target, name)
+        value = getattr(self._target, name, MISSING)
+        member = getattr(type(self._target), name, None)
+        if isinstance(member, property) and not isinstance(value, Tensor):
+            return member.__get__(self)  # What the property uses is seen too.
         if name in _TABLES:
             return {key: _through(self._keeper, f"{self._name}.{key}", entry) for key, entry in value.items()}
         if isinstance(value, MethodType) and value.__self__ is self._target:
             return MethodType(value.__func__, self)  # What the method then uses is seen too.
-        return _through(self._keeper, f"{self._name}.{name}", value)
+        value = _through(self._keeper, f"{self._name}.{name}", value)
+        return getattr(self._target, name) if value is MISSING else value
 
     def __setattr__(self, name: str, value: Any) -> None:
+        self._keeper.assigned(f"{self._name}.{name}", value)
         setattr(self._target, name, value)
 
     def __bool__(self) -> bool:

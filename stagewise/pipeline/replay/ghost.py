@@ -1,6 +1,7 @@
 """A copy of the model that has no weights, and tells what its modules would return."""
 
 import re
+from collections import deque
 from collections.abc import Collection
 from typing import Any
 
@@ -9,7 +10,9 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map
 
 from stagewise.pipeline.replay.absent import Unstageable, on_meta, tensors_in
+from stagewise.pipeline.replay.footprint import Footprint, footprint
 from stagewise.pipeline.structure import Copier, like
+from stagewise.pipeline.units import unit_around
 
 PLAIN = (type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size)
 _POSITION = re.compile(r"(idx|index|_id|number)$")
@@ -24,6 +27,19 @@ class Ghost:
         self._builds: dict[str, object] = {}
         self._outputs: dict[object, Any] = {}
         self._fill(self.model, model, "", units)
+        modules = self.model.named_modules(remove_duplicate=False)
+        self._units = {name: module for name, module in modules if name in units}
+        self._footprints: dict[str, Footprint] = {}
+
+    def may_assign(self, attribute: str) -> bool:
+        """Whether a call of its unit may give ``attribute`` a value that this copy does not have."""
+        return attribute.rpartition(".")[2] in self._footprint(attribute).assigned
+
+    def may_fill(self, attribute: str, value: Any) -> bool:
+        """Whether ``value`` is a container that a call of its unit has in hand, or an object that it may assign to."""
+        code = self._footprint(attribute)
+        is_open = isinstance(value, list | dict | set | deque) or code.assigned & set(getattr(value, "__dict__", ()))
+        return bool(is_open) and attribute.rpartition(".")[2] in code.mentioned
 
     def cast(self, old: torch.dtype, new: torch.dtype) -> None:
         """Follow a part that was cast after the split."""
@@ -42,13 +58,19 @@ class Ghost:
         with torch.no_grad(), torch.device("meta"):
             output = module(*inputs[0], **inputs[1])
         if _contents(inputs) - given - _contents(output):
-            raise Unstageable(f"{name!r} leaves a result in one of its arguments, where no later stage would find it")
+            raise left_in_argument(name)
         # A module that keeps a result as an attribute has to be run each time, as its parent may look there.
         if _contents([vars(inner) for inner in module.modules()], depth=2) == kept:
             if len(self._outputs) >= _REMEMBERED:
                 self._outputs.clear()
             self._outputs[key] = output
         return output
+
+    def _footprint(self, name: str) -> Footprint:
+        unit = unit_around(name, self._units)
+        if unit not in self._footprints:
+            self._footprints[unit] = footprint(self._units[unit].modules() if unit else ())
+        return self._footprints[unit]
 
     def _fill(self, twin: nn.Module, module: nn.Module, prefix: str, units: Collection[str]) -> None:
         for table, originals in ((twin._buffers, module._buffers), (vars(twin), vars(module))):
@@ -62,9 +84,18 @@ class Ghost:
                     inner._forward_hooks.clear()
 
 
+def left_in_argument(name: str) -> Unstageable:
+    return Unstageable(f"{name!r} leaves a result in one of its arguments, where no later stage would find it")
+
+
 def assumed_output(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
     """For a layer that cannot run without data, as one that routes tokens to experts: it keeps the shape."""
     return on_meta(tensors_in((args, kwargs))[0])
+
+
+def assumed_attribute() -> torch.Tensor:
+    """For what a layer may assign to an attribute: a scalar, such as an auxiliary loss."""
+    return torch.empty((), device="meta")
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from stagewise.pipeline.replay.absent import Absent, ShapesNeeded, Unstageable, absent_in, on_meta, tensors_in
 from stagewise.pipeline.replay.conventions import Convention, adapt, as_tensors
 from stagewise.pipeline.replay.cuts import Event, Slot, Trace, Value
-from stagewise.pipeline.replay.gates import gated
-from stagewise.pipeline.replay.ghost import PLAIN, Ghost, assumed_output
-
-_DRAWS = frozenset({"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "bernoulli", "normal"})
+from stagewise.pipeline.replay.draws import Draws
+from stagewise.pipeline.replay.gates import MISSING, gated
+from stagewise.pipeline.replay.ghost import PLAIN, Ghost, assumed_attribute, assumed_output
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,8 @@ class Rehearsal:
     """The modules that were not run, but taken to return one tensor."""
     is_simple: bool
     """Whether every module returned one tensor."""
+    reads: frozenset[tuple[str, str | None]]
+    """The units' attributes that the forward takes for constants, each with the module called last before that."""
 
 
 def rehearse(
@@ -40,14 +40,17 @@ def rehearse(
         convention = Convention.of(ghost.model.forward)
         keywords = convention.keywords({**dict.fromkeys(convention.required), **keywords})
         before = _shared_buffers(ghost.model)
-        with gated(ghost.model, ghost.model, units, (), recorder), recorder:
+        with gated(ghost.model, ghost.model, units, (), recorder), recorder.draws:
             result = as_tensors(ghost.model.forward(recorder.new("the input", on_meta(example), born=-1), **keywords))
-        recorder.computed(tensors_in(vars(result) if hasattr(result, "__dataclass_fields__") else result), [])
+        returned = tensors_in(vars(result) if hasattr(result, "__dataclass_fields__") else result)
+        recorder.computed(recorder.draws.hidden(returned), [])
         for name, (buffer, version) in _shared_buffers(ghost.model).items():
             if name in before and (buffer is not before[name][0] or version != before[name][1]):
                 raise Unstageable(f"it changes the buffer {name!r}, of which every stage has a copy")
     trace = Trace(recorder.values, recorder.events)
-    return Rehearsal(trace, on_meta(example), frozenset(recorder.assumed), recorder.is_simple)
+    return Rehearsal(
+        trace, on_meta(example), frozenset(recorder.assumed), recorder.is_simple, frozenset(recorder.reads)
+    )
 
 
 def slots(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Slot, torch.Tensor]:
@@ -55,16 +58,18 @@ def slots(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Slot, torch.Te
     return {(key, place): tensor for key, value in arguments for place, tensor in enumerate(tensors_in(value))}
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder:
     """The witness of every absent value and the keeper of every gate: to it, all units are elsewhere."""
 
     def __init__(self, ghost: Ghost, shaped: bool) -> None:
-        super().__init__()
         self.device = torch.device("cpu")
         self.values: list[Value] = []
         self.events: list[Event] = []
         self.assumed: set[str] = set()
         self.is_simple = True
+        self.reads: set[tuple[str, str | None]] = set()
+        self.draws = Draws(self._drawn)
+        self._last_called: str | None = None
         self._ghost, self._shaped = ghost, shaped
         self._index: dict[Absent, int] = {}
 
@@ -72,6 +77,11 @@ class _Recorder(TorchFunctionMode):
         return self._note(Absent.of(self, origin, twin), **facts)
 
     def call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._last_called = name
+        with self.draws.paused():
+            return self._call(name, module, *self.draws.hidden((args, kwargs)))
+
+    def _call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._check_strays(tensors_in((args, kwargs)))
         origin = f"the output of {name!r}"
         if self._shaped:
@@ -90,11 +100,19 @@ class _Recorder(TorchFunctionMode):
         return output
 
     def attribute(self, name: str, value: Any) -> Any:
-        if not self._shaped and not isinstance(value, nn.Parameter | int | str):
+        is_result = not tensors_in(value) and self._ghost.may_assign(name)
+        if not self._shaped and (is_result or not (value is MISSING or isinstance(value, nn.Parameter | int | str))):
             raise ShapesNeeded(f"it looks at {name!r}, which a call may have changed")
+        if is_result:
+            return self.new(repr(name), assumed_attribute(), weight=name)
         if not tensors_in(value):
+            self.reads.add((name, self._last_called))
             return value
         return tree_map_only(torch.Tensor, lambda tensor: self.new(repr(name), on_meta(tensor), weight=name), value)
+
+    def assigned(self, name: str, value: Any) -> None:
+        if not _is_inert(value):  # The forward may keep it, and find there what the unit puts in.
+            self.reads.add((name, self._last_called))
 
     def computed(self, operands: Sequence[torch.Tensor], results: Sequence[Absent]) -> None:
         self._check_strays(operands)
@@ -106,13 +124,10 @@ class _Recorder(TorchFunctionMode):
     def escaped(self, values: Sequence[Absent], how: str) -> None:
         self.events.append(Event(tuple(self._index[value] for value in values), escape=f"{how} {values[0].origin}"))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        # Each stage would draw other numbers, so a draw must stay on the stage that made it.
-        if getattr(func, "__name__", "") in _DRAWS and type(result) is torch.Tensor and result.is_cpu and result.ndim:
-            result = self.new("a random draw", on_meta(result), is_random=True)
-            self.events.append(Event(()))
-        return result
+    def _drawn(self, twin: torch.Tensor) -> Absent:
+        value = self.new("a random draw", twin, is_random=True)
+        self.events.append(Event(()))
+        return value
 
     def _predict(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:

@@ -1,7 +1,7 @@
 """What the stages of one model agree on at the split, and the message when they cannot."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,8 +9,11 @@ from torch import nn
 
 from stagewise.errors import LayoutError
 from stagewise.pipeline.replay.absent import ShapesNeeded, Unstageable
-from stagewise.pipeline.replay.cuts import Cut, find_cuts
+from stagewise.pipeline.replay.cuts import Cut, Slot, Trace, find_cuts
+from stagewise.pipeline.replay.effects import Watch, find_watches
 from stagewise.pipeline.replay.probing import Example, probe
+from stagewise.pipeline.replay.rehearsal import Rehearsal
+from stagewise.pipeline.units import unit_around
 
 _HOW_TO_WRITE_ONE = """\
     def stage_forward(part, stage, *inputs):
@@ -26,12 +29,15 @@ class Script:
     example: torch.Tensor | None = None
     """The input of the rehearsal, on the meta device; ``None`` if the forward needs no shapes."""
     assumed: frozenset[str] = frozenset()
+    constants: frozenset[str] = frozenset()
+    """The units' attributes that the forward looks at, and that their own stages keep a watch on."""
+    watches: Mapping[str, Watch] = field(default_factory=dict)
+    flowing: Mapping[str, set[Slot]] = field(default_factory=dict)
+    """For each module, the arguments that a later stage has only if they are sent to it."""
 
     def stage_of(self, name: str) -> int:
         """The stage of a unit, or of anything inside one."""
-        while name and name not in self.stage_of_unit:
-            name = name.rpartition(".")[0]
-        return self.stage_of_unit[name]
+        return self.stage_of_unit[unit_around(name, self.stage_of_unit)]
 
     def confirm(self, name: str, inputs: Sequence[torch.Tensor], output: Any) -> None:
         """Check, on the stage that really runs a module, what the other stages assume about it."""
@@ -53,7 +59,31 @@ def write_script(model: nn.Module, stage_of_unit: Mapping[str, int], count: int,
         cuts = find_cuts(rehearsal.trace, script.stage_of, count)
     except Unstageable as reason:
         raise refusal(f"The forward of {type(model).__name__} cannot be cut into these stages", reason) from reason
-    return replace(script, cuts=cuts, example=rehearsal.example, assumed=rehearsal.assumed)
+    return replace(
+        script,
+        cuts=cuts,
+        example=rehearsal.example,
+        assumed=rehearsal.assumed,
+        constants=frozenset(name for name, _ in rehearsal.reads),
+        watches=find_watches(model, stage_of_unit, _read_by_other_stages(rehearsal, script, last=count - 1)),
+        flowing=_flowing(rehearsal.trace),
+    )
+
+
+def _read_by_other_stages(rehearsal: Rehearsal, script: Script, last: int) -> set[str]:
+    """Later stages replay the code of earlier ones, so only the last has attributes to itself."""
+    return {
+        name
+        for name, after in rehearsal.reads
+        if after is None or min(script.stage_of(name), script.stage_of(after)) < last
+    }
+
+
+def _flowing(trace: Trace) -> dict[str, set[Slot]]:
+    flowing: dict[str, set[Slot]] = {}
+    for time, name in trace.calls:
+        flowing.setdefault(name, set()).update(trace.events[time].inputs)
+    return flowing
 
 
 def refusal(what: str, reason: Unstageable) -> LayoutError:

@@ -1,9 +1,11 @@
 """The forward of one stage."""
 
+import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -13,11 +15,14 @@ from stagewise.errors import LayoutError
 from stagewise.pipeline.replay.absent import Absent, Unstageable, absent_in, on_meta, tensors_in, with_arrivals
 from stagewise.pipeline.replay.conventions import Convention, adapt, as_tensors
 from stagewise.pipeline.replay.cuts import Cut, Side
+from stagewise.pipeline.replay.draws import Draws
+from stagewise.pipeline.replay.effects import Snapshot
 from stagewise.pipeline.replay.gates import gated
-from stagewise.pipeline.replay.ghost import Ghost, assumed_output
+from stagewise.pipeline.replay.ghost import Ghost, assumed_attribute, assumed_output, left_in_argument
 from stagewise.pipeline.replay.handover import Shape, pack, unpack
 from stagewise.pipeline.replay.rehearsal import slots
 from stagewise.pipeline.replay.script import Script, refusal
+from stagewise.pipeline.units import unit_around
 
 
 class StageForward:
@@ -45,7 +50,9 @@ class StageForward:
             try:
                 with gated(self.part, self.ghost.model, self.script.stage_of_unit, self._own, run):
                     forward = self._own_forward or type(self.part).forward.__get__(self.part)
-                    return run.finish(as_tensors(forward(first, **keywords)))
+                    with run.draws if self.entry else nullcontext():
+                        result = forward(first, **keywords)
+                    return run.finish(as_tensors(result))
             except _Leave as leave:
                 return pack(leave.cut, leave.crossing, self.script.example, run.input_shape)
         except Unstageable as reason:
@@ -105,8 +112,17 @@ class _Run:
         self._stage, self._script = stage, stage.script
         self._waiting = received
         self._calls: Counter[str] = Counter()
+        own = [unit for unit in self._script.watches if self._script.stage_of(unit) == stage.index]
+        self._watched = {unit: stage.part.get_submodule(unit) for unit in own}  # Before gates take their places.
+        # A weak reference: the run holds activations, which must not wait for the collector of cycles.
+        witness = weakref.ref(self)
+        self.draws = Draws(lambda twin: Absent.of(cast(_Run, witness()), "a random draw", twin))
 
     def call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.draws.paused():
+            return self._call(name, module, *self.draws.hidden((args, kwargs)))
+
+    def _call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._cross(name, "inputs", args, kwargs)
         is_own = self._script.stage_of(name) == self._stage.index
         if is_own == (self._waiting is not None):
@@ -119,9 +135,18 @@ class _Run:
     def attribute(self, name: str, value: Any) -> Any:
         if name.endswith(".training"):
             return self._stage.part.training
-        if self._script.stage_of(name) == self._stage.index or not tensors_in(value):
+        if self._script.stage_of(name) == self._stage.index:
+            return value
+        if not tensors_in(value):
+            if self._stage.ghost.may_assign(name):
+                return Absent.of(self, repr(name), assumed_attribute())
+            if name not in self._script.constants and self._stage.ghost.may_fill(name, value):
+                raise Unstageable(f"it looks at {name!r}, which a call on another stage may have changed")
             return value
         return tree_map_only(torch.Tensor, lambda tensor: Absent.of(self, repr(name), on_meta(tensor)), value)
+
+    def assigned(self, name: str, value: Any) -> None:
+        """Every stage that replays this sets its own copy."""
 
     def computed(self, operands: Sequence[torch.Tensor], results: Sequence[Absent]) -> None:
         """Harmless in itself: the results are checked where they would count."""
@@ -132,12 +157,23 @@ class _Run:
     def finish(self, result: Any) -> Any:
         if self._stage.exit is not None or self._waiting is not None:
             raise Unstageable("it returns without the calls that it made when the model was split")
-        return _present(result, "its result")
+        return _present(self.draws.hidden(result), "its result")
 
     def _compute(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = [*args, *kwargs.values()]
         args = tuple(_present(argument, repr(name)) for argument in args)
         kwargs = {key: _present(argument, repr(name)) for key, argument in kwargs.items()}
-        output = module(*args, **kwargs)
+        # The last stage may change its arguments, but for the containers that were rebuilt around what it received.
+        pairs = zip(given, [*args, *kwargs.values()], strict=True)
+        before = Snapshot([new for old, new in pairs if self._stage.exit is not None or new is not old])
+        unit = unit_around(name, self._watched)
+        with self._script.watches[unit].over(self._watched[unit]) if unit else nullcontext():
+            output = module(*args, **kwargs)
+        if changed := before.changed():
+            flowing = self._script.flowing.get(name, ())
+            passed_on = Snapshot([output, *(value for slot, value in slots(args, kwargs).items() if slot in flowing)])
+            if not all(value in passed_on for value in changed):
+                raise left_in_argument(name)
         if name in self._script.assumed:
             self._script.confirm(name, tensors_in((args, kwargs)), output)
         return output
@@ -166,7 +202,7 @@ class _Run:
                 raise Unstageable(f"it received a tensor of shape {tuple(tensor.shape)} that does not fit {name!r}")
             # What arrives is a leaf, which autograd would not let the model change in place.
             value.arrived = tensor.clone() if tensor.requires_grad else tensor
-        self._waiting = None
+        self._waiting, self.draws.is_hiding = None, False
 
 
 def _present(tree: Any, user: str) -> Any:

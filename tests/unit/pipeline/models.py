@@ -8,6 +8,7 @@ from torch import nn
 from stagewise import TiedWeights, split_model
 
 VOCAB, WIDTH = 23, 8
+HALVES = [["embed", "blocks.0", "blocks.1"], ["blocks.2", "blocks.3", "norm", "head"]]
 
 
 class Block(nn.Module):

@@ -6,9 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stagewise import LayoutError, plan_stages, split_model
-from tests.unit.pipeline.models import VOCAB, WIDTH, Block, Plain, all_parts, assert_stages_match, tokens
-
-HALVES = [["embed", "blocks.0", "blocks.1"], ["blocks.2", "blocks.3", "norm", "head"]]
+from tests.unit.pipeline.models import HALVES, VOCAB, WIDTH, Block, Plain, all_parts, assert_stages_match, tokens
 
 
 def body(self, x, *extra):
