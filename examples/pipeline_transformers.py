@@ -1,17 +1,16 @@
 """Train a transformers model on two pipeline stages: torchrun --nproc-per-node 2 pipeline_transformers.py FOLDER"""
 
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from stagewise import TiedWeights, load, plan_stages, save, split_model
+from stagewise import Checkpointer, TiedWeights, plan_stages, split_model
 
 dist.init_process_group("gloo")
-rank, folder = dist.get_rank(), Path(sys.argv[1])
+rank, folder = dist.get_rank(), sys.argv[1]
 
 torch.manual_seed(0)
 sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -32,9 +31,9 @@ stage = PipelineStage(part, rank, num_stages=2, device=torch.device("cpu"))
 schedule = Schedule1F1B(stage, n_microbatches=2, loss_fn=loss_fn)
 text = torch.tensor(list(b"A tensor's name is a fact about the model, not about where it runs. ")).view(4, 17)
 
-done = max((int(path.name.removeprefix("step-")) for path in folder.glob("step-*")), default=0)
-if done:
-    load(folder / f"step-{done}", model=part, optimizer=optimizer)
+checkpointer = Checkpointer(folder, model=part, optimizer=optimizer, layout=layout)
+resumed = checkpointer.resume()
+done = resumed.step if resumed else 0
 
 for step in range(done + 1, done + 6):
     optimizer.zero_grad()
@@ -47,5 +46,6 @@ for step in range(done + 1, done + 6):
     ties.clip_grad_norm_(1.0)
     optimizer.step()
 
-save(folder / f"step-{step}", model=part, optimizer=optimizer, layout=layout)
+checkpointer.save(step)
+checkpointer.close()
 dist.destroy_process_group()

@@ -14,8 +14,11 @@ def train(folder):
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss ([\d.]+)", result.stdout)}
 
 
-def test_the_example_trains_saves_and_resumes(tmp_path):
-    losses = train(tmp_path) | train(tmp_path)
+def test_the_example_trains_saves_and_resumes_past_a_save_that_was_killed(tmp_path):
+    losses = train(tmp_path)
+    (tmp_path / "step-10").mkdir()
+    (tmp_path / "step-10" / "__0_0.distcp").write_bytes(b"never committed")
+    losses |= train(tmp_path)
     assert list(losses) == list(range(1, 11))
     assert list(losses.values()) == sorted(losses.values(), reverse=True)
     assert losses[10] < 0.8 * losses[1]
