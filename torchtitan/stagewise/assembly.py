@@ -80,6 +80,8 @@ class Assembly:
         if dims.tp_enabled and self._device.type == "cpu":
             patches.attend_to_sharded_heads_on_cpu(part)
         part = self._upstream_parallelize(part, dims, config)
+        if dims.tp_enabled and config.compile.enable:
+            patches.finish_embedding_before_compiled_layers(part)
         patches.sum_fsdp_gradients_plainly(part)
 
         def init_weights(buffer_device: torch.device | None = None) -> None:

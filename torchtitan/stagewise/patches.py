@@ -17,14 +17,17 @@ import torchtitan.components.validate as upstream_validate
 import torchtitan.tools.profiling as upstream_profiling
 import torchtitan.train as upstream_train
 from torch import nn
+from torch._functorch import partitioners
 from torch.distributed.elastic.agent.server import SimpleElasticAgent, WorkerGroup
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule
 from torchtitan.distributed import ParallelDims
 from torchtitan.models.attention import ScaledDotProductAttentionWrapper
-from torchtitan.models.moe import moe
+from torchtitan.models.moe import kernels, moe
+from torchtitan.models.moe import utils as moe_utils
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 from torchtitan.tools.utils import has_cuda_capability
@@ -41,6 +44,8 @@ def use_cpu() -> None:
                 if attribute in vars(module):
                     setattr(module, attribute, value)
     moe.torch = _Overlay(torch, histc=_integer_histc)
+    # Expert parallelism orders tokens with a Triton kernel. Upstream has a twin for the CPU, and never picks it.
+    moe_utils.generate_permute_indices = partial(kernels.generate_permute_indices, use_cpu=True)
     upstream_profiling.torch = _Overlay(torch, profiler=_Overlay(torch.profiler, profile=_profile_cpu))
 
 
@@ -163,6 +168,41 @@ def attend_to_sharded_heads_on_cpu(part: nn.Module) -> None:
     for module in part.modules():
         if isinstance(module, ScaledDotProductAttentionWrapper):
             module.forward = partial(on_own_heads, module.forward)  # type: ignore[method-assign]
+
+
+def finish_embedding_before_compiled_layers(part: nn.Module) -> None:
+    """Under TP its output is a collective in flight, for which a compiled layer gives a gradient of the wrong type."""
+    if isinstance(embedding := getattr(part, "tok_embeddings", None), nn.Module):
+        embedding.register_forward_hook(lambda module, inputs, output: output.clone())
+
+
+@contextlib.contextmanager
+def compiling_with_meshes_last() -> Iterator[None]:
+    """A compiled forward hands its backward tensors, then objects such as TP's mesh, then sizes.
+
+    For recomputation, torch adds random states, which are tensors, behind the objects.
+    """
+    add_random_states = partitioners.functionalize_rng_ops
+
+    def in_order(joint: GraphModule, forward: GraphModule, backward: GraphModule, sizes: int) -> Any:
+        forward, backward = add_random_states(joint, forward, backward, sizes)
+        output = forward.graph.output_node()
+        results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+        inputs = backward.graph.find_nodes(op="placeholder")
+        if meshes := list(filter(partitioners.is_opaque_node, inputs)):
+            first_gradient = next(node for node in inputs if "tangent" in node.name)
+            for mesh in meshes:
+                first_gradient.prepend(mesh)
+            end = len(results) - sizes
+            start = [n for n, node in enumerate(results) if partitioners.is_opaque_node(node)][-len(meshes)]
+            results[start:end] = sorted(results[start:end], key=partitioners.is_opaque_node)
+            output.args = (tuple(results),)
+            forward.recompile()
+            backward.recompile()
+        return forward, backward
+
+    with mock.patch.object(partitioners, "functionalize_rng_ops", in_order):
+        yield
 
 
 class BufferKeepingStage(PipelineStage):

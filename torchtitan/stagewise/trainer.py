@@ -31,6 +31,13 @@ from torchtitan.stagewise.models import model_record, resolve_model
 
 logger = logging.getLogger("stagewise")
 
+_GPU_SETTINGS = (
+    "profiling.enable_memory_snapshot",
+    "training.enable_cpu_offload",
+    "training.gc_debug",
+    "parallelism.enable_async_tensor_parallel",
+)
+
 
 class StagewiseTrainer(Trainer):
     job_config: JobConfig
@@ -78,7 +85,7 @@ class StagewiseTrainer(Trainer):
             return super().init_distributed()
 
     def train(self) -> None:
-        with patches.training(self._clip_grad_norm):
+        with patches.training(self._clip_grad_norm), patches.compiling_with_meshes_last():
             super().train()
         self.checkpointer.finish()
         if self.checkpointer.told_to_stop:
@@ -143,7 +150,7 @@ class StagewiseTrainer(Trainer):
 
 
 def _turn_off_gpu_settings(config: JobConfig) -> None:
-    for section, key in (("profiling", "enable_memory_snapshot"), ("training", "enable_cpu_offload")):
+    for section, key in (setting.split(".") for setting in _GPU_SETTINGS):
         if getattr(getattr(config, section), key):
             logger.warning("%s.%s needs a GPU, and is turned off.", section, key)
             setattr(getattr(config, section), key, False)

@@ -63,6 +63,11 @@ LAYOUTS = {
     "PP2, recomputing": Layout(pp=2, extra="--activation_checkpoint.mode full"),
     "PP2, compiled": Layout(pp=2, extra="--compile.enable --activation_checkpoint.mode selective"),
     "TP2": Layout(tp=2),
+    "TP2, compiled": Layout(tp=2, extra="--compile.enable --activation_checkpoint.mode selective"),
+    "PP2 x TP2, compiled": Layout(pp=2, tp=2, extra="--compile.enable --activation_checkpoint.mode full"),
+    "FSDP2, compiled": Layout(shard=2, extra="--compile.enable --activation_checkpoint.mode full"),
+    "EP2": Layout(shard=2, extra="--parallelism.expert_parallel_degree 2"),
+    "PP2 x EP2": Layout(pp=2, shard=2, extra="--parallelism.expert_parallel_degree 2"),
     "FSDP2": Layout(shard=2),
     "FSDP3, uneven": Layout(shard=3),
     "DDP3": Layout(replicate=3),
@@ -80,6 +85,7 @@ TOGGLES = {
     "dropout": "--model.dropout 0.1",
     "qwen3 (tied)": "--model.name qwen3",
     "deepseek_v3": "--model.name deepseek_v3",
+    "llama4": "--model.name llama4",
 }
 
 
@@ -112,6 +118,9 @@ SCENARIOS = [
     Scenario("PP2, compiled", "PP2, recomputing"),
     Scenario("PP2, recomputing", "PP2 x DDP2"),
     Scenario("TP2", "TP2 x FSDP3"),
+    Scenario("TP2, compiled", "FSDP2, compiled"),
+    Scenario("FSDP2, compiled", "PP2 x TP2, compiled"),
+    Scenario("PP2 x TP2, compiled", "TP2, compiled"),
     Scenario("FSDP2", "PP2 x TP2"),
     Scenario("FSDP3, uneven", "PP2 x FSDP2"),
     Scenario("DDP3", "FSDP3, uneven", "background", in_ci=True),
@@ -126,6 +135,10 @@ SCENARIOS = [
     Scenario("PP2 head alone", "FSDP2", "qwen3 (tied)"),
     Scenario("PP2 x TP2", "one process", "qwen3 (tied)"),
     Scenario("PP2", "PP2 ZBV", "deepseek_v3", in_ci=True),
+    Scenario("EP2", "PP2 x EP2", "deepseek_v3"),
+    Scenario("PP2 x EP2", "EP2", "deepseek_v3"),
+    Scenario("EP2", "PP2", "deepseek_v3"),
+    Scenario("PP2", "FSDP2", "llama4"),
 ]
 
 CHAIN = [

@@ -95,7 +95,7 @@ def test_another_models_checkpoint_is_refused_with_one_message_and_left_untouche
 
 def test_settings_made_for_a_gpu_leave_a_trace_or_a_warning_on_the_cpu(tmp_path, eight_steps):
     profiling = "--profiling.enable_profiling --profiling.profile_freq 4 --profiling.enable_memory_snapshot"
-    output = jobs.train(tmp_path, f"--training.steps 4 {profiling} --training.enable_cpu_offload")
+    output = jobs.train(tmp_path, f"--training.steps 4 {profiling} --training.enable_cpu_offload --training.gc_debug")
     assert "profiling.enable_memory_snapshot" in output and "training.enable_cpu_offload" in output
     assert "aten::" in (tmp_path / "outputs/profile_traces/iteration_4/rank1_trace.json").read_text()
     assert jobs.curve(tmp_path) == jobs.curve(eight_steps.folder)[:4]

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from torchtitan.stagewise import console, launch
+from torchtitan.stagewise import console, launch, preflight
 
 STAGES = "--parallelism.module_fqns_per_model_part"
 
@@ -12,6 +12,7 @@ def no_rank_starts(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(launch, "elastic_launch", lambda *arguments: pytest.fail("ranks were started"))
     monkeypatch.setattr(console, "set_up_logging", lambda *arguments, **options: None)
+    monkeypatch.setattr(preflight, "gpu_count", lambda: 0)
     for name in ("NGPU", "LOG_RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
 
@@ -39,6 +40,10 @@ def no_rank_starts(monkeypatch, tmp_path):
         ({}, f"{STAGES} tok_embeddings,norm layers,output", "norm is on stage 0, ahead of layers.5 on stage 1"),
         ({}, f"{STAGES} layers,norm,output tok_embeddings", "layers.0 is on stage 0, ahead of tok_embeddings"),
         ({}, "--model.name deepseek_v3 --validation.enable", "deepseek_v3 has no validator"),
+        ({}, "--parallelism.context_parallel_degree 2", "context_parallel_degree above 1 has no CPU kernel"),
+        ({}, "--model.flavor debugmodel_flex_attn", "with its flex attention, has no CPU kernel"),
+        ({}, "--model.name gpt_oss --parallelism.pipeline_parallel_degree 1", "has no CPU kernel"),
+        ({}, "--model.converters quantize.linear.float8", "float8"),
         ({}, "--comm.mode fake_backend", "use `stagewise plan`"),
         ({}, "--experimental.custom_import no_such_module", "cannot be imported"),
     ],
