@@ -170,6 +170,15 @@ def attend_to_sharded_heads_on_cpu(part: nn.Module) -> None:
             module.forward = partial(on_own_heads, module.forward)  # type: ignore[method-assign]
 
 
+def cache_compiled_graphs_by_rank(dims: ParallelDims) -> None:
+    """A compiled graph holds its rank's offsets and process groups, and torch's cache key has neither.
+
+    So at the next launch, as for a resume, all ranks would run one rank's graph and compute a wrong loss.
+    """
+    degrees = dims.pp, dims.dp_replicate, dims.dp_shard, dims.cp, dims.tp, dims.ep, dims.etp
+    torch.compiler.config.cache_key_tag += f" rank {dist.get_rank()} of {degrees}"
+
+
 def finish_embedding_before_compiled_layers(part: nn.Module) -> None:
     """Under TP its output is a collective in flight, for which a compiled layer gives a gradient of the wrong type."""
     if isinstance(embedding := getattr(part, "tok_embeddings", None), nn.Module):

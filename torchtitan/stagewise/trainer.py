@@ -82,7 +82,9 @@ class StagewiseTrainer(Trainer):
 
     def init_distributed(self) -> ParallelDims:
         with patches.surviving_restarts():
-            return super().init_distributed()
+            dims = super().init_distributed()
+        patches.cache_compiled_graphs_by_rank(dims)
+        return dims
 
     def train(self) -> None:
         with patches.training(self._clip_grad_norm), patches.compiling_with_meshes_last():

@@ -8,15 +8,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._functorch import partitioners
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.elastic.agent.server import SimpleElasticAgent
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torchtitan.components.validate import Validator
 from torchtitan.config.job_config import Profiling
 from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.llama3.infra import parallelize
+from torchtitan.models.moe import utils as moe_utils
 from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
 from torchtitan.tools import utils
 from torchtitan.tools.profiling import maybe_enable_profiling
@@ -115,6 +118,40 @@ def test_the_cpus_fused_attention_still_takes_no_dtensors(ranks):
     assert all(
         isinstance(outcome, NotImplementedError) for outcome in ranks(2).outcomes(attend_to_sharded_heads, False)
     )
+
+
+def cache_key_of_a_shard():
+    return distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])._stable_hash_for_caching()
+
+
+def test_the_compile_cache_still_takes_one_ranks_shard_for_anothers(ranks):
+    assert len(set(ranks(2).run(cache_key_of_a_shard))) == 1
+
+
+def backward_through_a_compiled_layer(patched):
+    part, mesh = nn.ModuleDict({"tok_embeddings": nn.Embedding(4, 2)}), init_device_mesh("cpu", (2,))
+    parallelize_module(
+        part, mesh, {"tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(0))}
+    )
+    if patched:
+        patches.finish_embedding_before_compiled_layers(part)
+    torch.compile(torch.sin, backend="aot_eager")(part.tok_embeddings(torch.arange(4))).sum().backward()
+    weight = part.tok_embeddings.weight
+    torch.testing.assert_close(weight.grad.full_tensor(), weight.full_tensor().cos())
+
+
+def test_a_compiled_layer_still_cannot_follow_a_collective_in_flight(ranks):
+    ranks(2).run(backward_through_a_compiled_layer, True)
+    with pytest.raises(AttributeError, match="_local_tensor"):
+        ranks(2).run(backward_through_a_compiled_layer, False)
+
+
+def test_the_compiler_still_puts_random_states_behind_meshes():
+    assert "len(fw_outputs) - num_sym_nodes\n" in inspect.getsource(partitioners.functionalize_rng_ops)
+
+
+def test_upstream_still_orders_the_experts_tokens_with_triton_on_any_device():
+    assert "use_cpu" not in inspect.getsource(moe_utils)
 
 
 def forwards_counted_in_one_step(stage_class):
