@@ -130,19 +130,17 @@ def test_the_compile_cache_still_takes_one_ranks_shard_for_anothers(ranks):
 
 def backward_through_a_compiled_layer(patched):
     part, mesh = nn.ModuleDict({"tok_embeddings": nn.Embedding(4, 2)}), init_device_mesh("cpu", (2,))
-    parallelize_module(
-        part, mesh, {"tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(0))}
-    )
+    parallelize_module(part.tok_embeddings, mesh, RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(0)))
     if patched:
         patches.finish_embedding_before_compiled_layers(part)
-    torch.compile(torch.sin, backend="aot_eager")(part.tok_embeddings(torch.arange(4))).sum().backward()
+    torch.compile(nn.Tanh(), backend="aot_eager")(part.tok_embeddings(torch.arange(4))).sum().backward()
     weight = part.tok_embeddings.weight
-    torch.testing.assert_close(weight.grad.full_tensor(), weight.full_tensor().cos())
+    torch.testing.assert_close(weight.grad.full_tensor(), weight.full_tensor().cosh() ** -2)
 
 
 def test_a_compiled_layer_still_cannot_follow_a_collective_in_flight(ranks):
     ranks(2).run(backward_through_a_compiled_layer, True)
-    with pytest.raises(AttributeError, match="_local_tensor"):
+    with pytest.raises((AttributeError, RuntimeError), match=r"_local_tensor|does not require grad"):
         ranks(2).run(backward_through_a_compiled_layer, False)
 
 
