@@ -10,7 +10,7 @@ LAYERS = "--compile.components model --compile.backend aot_eager --activation_ch
 
 def test_a_resume_from_the_compile_cache_and_one_with_compiled_layers_follow_the_plain_job(tmp_path, eight_steps):
     for steps, compiled in ((1, LOSS), (2, LOSS), (4, LAYERS)):
-        jobs.train(tmp_path, f"{TP} {compiled} --training.steps {steps}")
+        jobs.train(tmp_path, f"{TP} {compiled} --training.steps {steps} --lr_scheduler.total_steps 8")
     assert jobs.curve_difference(jobs.curve(tmp_path), jobs.curve(eight_steps.folder)[:4]) < LOSS_TOLERANCE
     ours, plain = (jobs.read_checkpoint(jobs.step_folder(run, 4)) for run in (tmp_path, eight_steps.folder))
     assert jobs.largest_difference(ours, plain) < TENSOR_TOLERANCE
