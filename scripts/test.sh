@@ -14,7 +14,8 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest tests/unit
 python -m compileall -q stagewise torchtitan # Over a hundred jobs import these.
 # A job spends much of its time starting up on one core, so two files run side by side, and idle threads must not spin.
-OMP_WAIT_POLICY=passive pytest tests/integration --numprocesses 2 --dist loadfile --durations=15
+export OMP_WAIT_POLICY=passive
+pytest tests/unit --numprocesses 2 --dist loadfile
+pytest tests/integration --numprocesses 2 --dist loadfile --durations=15
