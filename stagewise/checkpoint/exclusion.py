@@ -1,8 +1,9 @@
 """What the ``exclude`` argument of a load covers."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from stagewise.checkpoint.format.contents import Role
+from stagewise.pipeline.units import parents_of
 
 
 class Exclusion:
@@ -17,10 +18,8 @@ class Exclusion:
 
     def covers(self, name: str) -> bool:
         """Whether the name, or a module above it, was given."""
-        found = {given for given in self._prefixes(name) if given in self._names}
+        if not self._names:
+            return False
+        found = self._names & {name, *filter(None, parents_of([name]))}
         self.unused -= found
         return bool(found)
-
-    def _prefixes(self, name: str) -> Iterable[str]:
-        pieces = name.split(".") if self._names else []
-        return (".".join(pieces[:end]) for end in range(1, len(pieces) + 1))
