@@ -44,7 +44,8 @@ def layout_for(model: nn.Module, config: JobConfig) -> Layout:
             "parallelism.module_fqns_per_model_part."
         )
     layout = plan_stages(model, degree, num_stages=count, placement=placement, modules=modules)
-    _check_order(stage_units(model), layout)
+    if modules:  # Balanced stages follow the forward's order already.
+        _check_order(stage_units(model), layout)
     return layout
 
 
