@@ -11,6 +11,12 @@ _UNTELLING = frozenset(
 )
 
 
+def tokenizer_record(tokenizer: object) -> dict[str, Any]:
+    """What a checkpoint's ``details`` say of a tokenizer. That of a custom train spec may tell nothing."""
+    files = [str(file) for file in getattr(tokenizer, "files", ())]
+    return {"tokenizer": files, "tokenizer_fingerprint": getattr(tokenizer, "fingerprint", None)}
+
+
 def differences(origin: Mapping[str, Any], job: Mapping[str, Any]) -> Iterator[str]:
     """Compare two checkpoints' ``details``. What one of them does not record counts as equal."""
     then, now = (_settings(details.get("model", {}).get("args", {})) for details in (origin, job))

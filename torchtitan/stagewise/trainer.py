@@ -28,6 +28,7 @@ from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.device import gpu_count
 from torchtitan.stagewise.metrics import Metrics
 from torchtitan.stagewise.models import model_record, resolve_model
+from torchtitan.stagewise.origin import tokenizer_record
 
 logger = logging.getLogger("stagewise")
 
@@ -62,8 +63,7 @@ class StagewiseTrainer(Trainer):
         dims, training = self.parallel_dims, job_config.training
         sequences = training.local_batch_size * self.gradient_accumulation_steps * dims.dp_replicate * dims.dp_shard
         self.tokens_per_step = sequences * training.seq_len
-        self.details["tokenizer"] = [str(file) for file in getattr(self.tokenizer, "files", ())]
-        self.details["tokenizer_fingerprint"] = getattr(self.tokenizer, "fingerprint", None)
+        self.details |= tokenizer_record(self.tokenizer)
         pipeline = dims.get_mesh("pp").get_group() if dims.pp_enabled else None
         self._ties = TiedWeights(self.model_parts, self.assembly.layout, pipeline)
         if job_config.optimizer.early_step_in_backward and self._ties.duplicates():

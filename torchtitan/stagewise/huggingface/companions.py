@@ -15,6 +15,7 @@ from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.data import Tokenizer, build_tokenizer
 from torchtitan.stagewise.huggingface.architecture import same_architecture
 from torchtitan.stagewise.huggingface.repository import GENERATION_FILE
+from torchtitan.stagewise.origin import tokenizer_record
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 _TOKENIZER_FILES = (
@@ -39,10 +40,9 @@ def tokenizer_details(location: str) -> dict[str, Any]:
     try:
         if "://" in location:
             return {"tokenizer": find_tokenizer(location)}
-        tokenizer = _open_tokenizer(location)
+        return tokenizer_record(_open_tokenizer(location))
     except ConfigError:
         return {"tokenizer": []}
-    return {"tokenizer": [str(file) for file in tokenizer.files], "tokenizer_fingerprint": tokenizer.fingerprint}
 
 
 def companion_files(
