@@ -27,11 +27,11 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 
 from stagewise import Layout, Stage
 from stagewise.checkpoint.audit.auditor import Auditor, take_fingerprints
-from stagewise.checkpoint.audit.claims import Claim, Piece
-from stagewise.checkpoint.audit.plan import Share
-from stagewise.checkpoint.format.contents import GROUPS_PREFIX, STATE_PREFIX, Shape
-from stagewise.checkpoint.ranks import Ranks
-from stagewise.checkpoint.state import Item, Kind
+from stagewise.checkpoint.audit.write_plan import Share
+from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.format.index import GROUPS_PREFIX, STATE_PREFIX, Shape
+from stagewise.checkpoint.state.items import Item, Kind
+from stagewise.checkpoint.state.shards import Claim, Piece
 
 PP, TP = 8, 8
 LAYERS, WIDTH, KEY_WIDTH, HIDDEN, VOCABULARY = 126, 16384, 1024, 53248, 128256

@@ -20,26 +20,26 @@ from stagewise.errors import (
 from stagewise.pipeline.layout import Layout, Stage
 
 if TYPE_CHECKING:
-    from stagewise.checkpoint.checkpointer import Checkpointer
-    from stagewise.checkpoint.guard import AuditedSavePlanner
-    from stagewise.checkpoint.loading import LoadReport, load
-    from stagewise.checkpoint.saving import SaveReport, save
-    from stagewise.checkpoint.schedule import SaveSchedule
+    from stagewise.checkpoint.audit.planner import AuditedSavePlanner
+    from stagewise.checkpoint.load.loader import LoadReport, load
+    from stagewise.checkpoint.run.checkpointer import Checkpointer
+    from stagewise.checkpoint.run.schedule import SaveSchedule
+    from stagewise.checkpoint.save.saver import SaveReport, save
     from stagewise.pipeline.planning import plan_stages
     from stagewise.pipeline.split import split_model
     from stagewise.pipeline.ties import TiedWeights
 
 # These need torch, which takes seconds to import; `stagewise --help` must not wait for it.
 _ON_FIRST_USE = {
-    "AuditedSavePlanner": "checkpoint.guard",
-    "Checkpointer": "checkpoint.checkpointer",
-    "LoadReport": "checkpoint.loading",
-    "SaveReport": "checkpoint.saving",
-    "SaveSchedule": "checkpoint.schedule",
+    "AuditedSavePlanner": "checkpoint.audit.planner",
+    "Checkpointer": "checkpoint.run.checkpointer",
+    "LoadReport": "checkpoint.load.loader",
+    "SaveReport": "checkpoint.save.saver",
+    "SaveSchedule": "checkpoint.run.schedule",
     "TiedWeights": "pipeline.ties",
-    "load": "checkpoint.loading",
+    "load": "checkpoint.load.loader",
     "plan_stages": "pipeline.planning",
-    "save": "checkpoint.saving",
+    "save": "checkpoint.save.saver",
     "split_model": "pipeline.split",
 }
 

@@ -13,7 +13,7 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch._dynamo",
         "pytest",
-        "stagewise.checkpoint.checkpointer",
+        "stagewise.checkpoint.run.checkpointer",
     ]
 )
 

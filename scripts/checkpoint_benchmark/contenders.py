@@ -9,8 +9,8 @@ import xxhash
 
 import stagewise
 from checkpoint_benchmark.workload import Workload
-from stagewise.checkpoint.format.contents import BLOCK_BYTES
-from stagewise.checkpoint.format.memory import host_bytes
+from stagewise.checkpoint.format.index import BLOCK_BYTES
+from stagewise.checkpoint.format.tensor_bytes import host_bytes
 from stagewise.checkpoint.storage import LocalStore
 
 

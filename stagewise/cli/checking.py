@@ -107,7 +107,7 @@ def read_reference(against: str | None) -> "Reference | None":
     if against is None:
         return None
     if against.lower().endswith(".toml"):
-        from torchtitan.stagewise.estimate import job_reference
+        from torchtitan.stagewise.parallel.estimate import job_reference
 
         return job_reference(against)
     from stagewise.tools.model_config import read_model_config

@@ -55,7 +55,7 @@ def export(
       stagewise export old-run/step-500 my-model --config train_configs/llama3_8b.toml
       stagewise export outputs/checkpoint/step-100 weights.pt
     """
-    from stagewise.checkpoint.format.contents import Role
+    from stagewise.checkpoint.format.index import Role
     from stagewise.tools.export import export_to_file
     from stagewise.tools.paths import TORCH_SUFFIXES, open_checkpoint, unused_folder
 
@@ -118,7 +118,7 @@ def plan(
       stagewise plan train_configs/llama3_8b.toml
       stagewise plan train_configs/llama3_70b.toml --ranks 512 --model.flavor 405B
     """
-    from torchtitan.stagewise.estimate import estimate_job
+    from torchtitan.stagewise.parallel.estimate import estimate_job
 
     with errors_as_one_line(as_json):
         estimate = estimate_job(config, context.args, ranks)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from stagewise.tools.inspect import Overview, RunOverview
     from stagewise.tools.repair import RepairPlan
     from stagewise.tools.verify import Verification
-    from torchtitan.stagewise.estimate import Estimate
+    from torchtitan.stagewise.parallel.estimate import Estimate
 
 _RANK_COLORS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 _MOST_ROWS = 20

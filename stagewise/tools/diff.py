@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from stagewise.checkpoint.format.contents import Contents, Role
+from stagewise.checkpoint.format.index import Contents, Role
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import PathLike, Store
-from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import ConfigError, UnsupportedCheckpointError
 from stagewise.names import natural_key, printable, suggest
 from stagewise.tools.naming import container_prefix, matches

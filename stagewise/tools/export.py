@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from stagewise.checkpoint.format.contents import Contents, Role, Shape
-from stagewise.checkpoint.state import is_dense
+from stagewise.checkpoint.format.index import Contents, Role, Shape
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.state.items import is_dense
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.store import Sink
-from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.tools.paths import is_file, locate_file, open_checkpoint, require_outside, whole_file
 from stagewise.tools.progress import Meter, Progress

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stagewise.checkpoint.format.contents import Contents, covers_once
-from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.checkpoint.format.index import Contents, covers_once
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.names import natural_key, printable, summarize_names
 
 

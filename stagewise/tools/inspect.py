@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stagewise.checkpoint.folder import RunFolder
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.contents import Contents, Entry, Role, Shape
+from stagewise.checkpoint.format.index import Contents, Entry, Role, Shape
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import PathLike, Store
-from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.names import fold_names, natural_key, split_at_layer, summarize_names
 from stagewise.tools.findings import Finding, coverage_findings, file_findings

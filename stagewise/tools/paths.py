@@ -5,12 +5,12 @@ import os
 import re
 from collections.abc import Iterator
 
-from stagewise.checkpoint.folder import RunFolder
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.contents import role_by_name
+from stagewise.checkpoint.format.index import role_by_name
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Sink, location_of
-from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import CheckpointNotFoundError, ConfigError
 from stagewise.tools.naming import without_stage_prefix
 

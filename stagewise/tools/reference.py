@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from stagewise.checkpoint.format.contents import Shape
+from stagewise.checkpoint.format.index import Shape
 from stagewise.errors import ConfigError
 from stagewise.names import fold_names, natural_key, printable, summarize_names
 from stagewise.pipeline.layout import Layout

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import torch
 
 from stagewise.checkpoint.format.chunk_reader import ChunkReader
-from stagewise.checkpoint.format.contents import Chunk
+from stagewise.checkpoint.format.index import Chunk
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import LocalStore
-from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.tensors import SLAB_ELEMENTS

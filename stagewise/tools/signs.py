@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from stagewise.checkpoint.format.contents import Contents, Entry, Role
+from stagewise.checkpoint.format.index import Contents, Entry, Role
 from stagewise.names import fold_names, fold_numbers, printable, split_at_layer
 from stagewise.tools.findings import Finding, about
 from stagewise.tools.naming import (

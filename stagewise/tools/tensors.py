@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from stagewise.checkpoint.format.contents import Chunk, Entry
-from stagewise.checkpoint.format.memory import host_bytes
-from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.checkpoint.format.index import Chunk, Entry
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.format.tensor_bytes import host_bytes
 from stagewise.errors import CorruptCheckpointError
 from stagewise.names import printable
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from stagewise.checkpoint.format.contents import Contents, Role
+from stagewise.checkpoint.format.index import Contents, Role
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import PathLike, Store, open_store
-from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import CorruptCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
 from stagewise.tools.findings import Finding, about, coverage_findings, file_findings

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import stagewise
-from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 

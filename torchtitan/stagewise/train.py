@@ -1,46 +1,8 @@
 """One rank of a job: ``torchrun --nproc-per-node 2 -m torchtitan.stagewise.train [--section.key value ...]``."""
 
-import os
-import sys
-from collections.abc import Sequence
+from torchtitan.stagewise.launch.rank import main
 
-import torch.distributed as dist
-
-from stagewise.errors import ConfigError, StagewiseError
-from torchtitan.stagewise import console
-from torchtitan.stagewise.config import load_config
-from torchtitan.stagewise.device import gpu_count
-from torchtitan.stagewise.preflight import check_job
-from torchtitan.stagewise.trainer import StagewiseTrainer
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    """Run this rank. An error of ours ends the process with one message and no traceback."""
-    try:
-        _run(sys.argv[1:] if argv is None else argv)
-    except StagewiseError as error:
-        status = console.report(error)
-        sys.stdout.flush()
-        os._exit(status)  # Tearing process groups down in order could wait for ranks that are gone.
-
-
-def _run(argv: Sequence[str]) -> None:
-    console.set_up_logging(int(os.environ.get("LOCAL_RANK", 0)), on_cpu=not gpu_count())
-    config = load_config(argv)
-    if "LOCAL_RANK" not in os.environ:
-        raise ConfigError("start this module with torchrun: torchrun --nproc-per-node 2 -m torchtitan.stagewise.train")
-    config.metrics.disable_color_printing |= not sys.stdout.isatty()
-    check_job(config, int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    trainer = StagewiseTrainer(config)
-    try:
-        if config.checkpoint.create_seed_checkpoint:
-            trainer.checkpointer.save(0, last_step=True)
-        else:
-            trainer.train()
-    finally:
-        trainer.close()
-    dist.destroy_process_group()
-
+__all__ = ["main"]
 
 if __name__ == "__main__":
     main()

@@ -21,14 +21,15 @@ from torchtitan.train import Trainer
 
 from stagewise.errors import ConfigError, StagewiseError
 from stagewise.pipeline.ties import TiedWeights
-from torchtitan.stagewise import data, patches
-from torchtitan.stagewise.assembly import Assembly
-from torchtitan.stagewise.checkpointing import JobCheckpoints
+from torchtitan.stagewise import data
 from torchtitan.stagewise.config import JobConfig
-from torchtitan.stagewise.device import gpu_count
-from torchtitan.stagewise.metrics import Metrics
-from torchtitan.stagewise.models import model_record, resolve_model
-from torchtitan.stagewise.origin import tokenizer_record
+from torchtitan.stagewise.models.registry import model_record, resolve_model
+from torchtitan.stagewise.parallel.pipelining import Assembly
+from torchtitan.stagewise.patches import upstream as patches
+from torchtitan.stagewise.patches.device import gpu_count
+from torchtitan.stagewise.state.checkpoints import JobCheckpoints
+from torchtitan.stagewise.state.config_changes import tokenizer_record
+from torchtitan.stagewise.state.metrics import Metrics
 
 logger = logging.getLogger("stagewise")
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stagewise.checkpoint.audit import checks
-from stagewise.checkpoint.audit.census import Census
-from stagewise.checkpoint.audit.claims import Claim, Piece
-from stagewise.checkpoint.audit.fingerprint import fingerprint
-from stagewise.checkpoint.audit.plan import Plan, Share
-from stagewise.checkpoint.ranks import Ranks
+from stagewise.checkpoint.audit.holders import Census
+from stagewise.checkpoint.audit.write_plan import Plan, Share
+from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.state.fingerprint import fingerprint
+from stagewise.checkpoint.state.shards import Claim, Piece
 from stagewise.errors import ConfigError, LayoutError
 from stagewise.names import printable
 from stagewise.pipeline.layout import Layout

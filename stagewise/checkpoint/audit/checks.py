@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
-from stagewise.checkpoint.audit.census import Census
-from stagewise.checkpoint.format.contents import Role, covers_once
-from stagewise.checkpoint.state import MODEL_KINDS, UNNAMED, Kind
+from stagewise.checkpoint.audit.holders import Census
+from stagewise.checkpoint.format.index import Role, covers_once
+from stagewise.checkpoint.state.items import MODEL_KINDS, UNNAMED, Kind
 from stagewise.errors import IncompleteCheckpointError, KeyCollisionError
 from stagewise.names import fold_numbers, format_bytes, natural_key, printable, summarize_names
 from stagewise.pipeline.layout import Layout

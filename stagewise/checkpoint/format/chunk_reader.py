@@ -10,8 +10,8 @@ import torch
 import xxhash
 
 from stagewise.checkpoint.format import values
-from stagewise.checkpoint.format.contents import BLOCK_BYTES, DIGEST_CHARS, Chunk, Shape
-from stagewise.checkpoint.format.memory import host_bytes, is_plain
+from stagewise.checkpoint.format.index import BLOCK_BYTES, DIGEST_CHARS, Chunk, Shape
+from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_plain
 from stagewise.checkpoint.format.window import Window
 from stagewise.checkpoint.storage.store import Source, Store
 from stagewise.errors import CorruptCheckpointError

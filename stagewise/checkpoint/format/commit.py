@@ -11,8 +11,8 @@ import uuid
 
 import xxhash
 
-from stagewise.checkpoint.format import manifest, metadata
-from stagewise.checkpoint.format.contents import Contents
+from stagewise.checkpoint.format import dcp_metadata, manifest
+from stagewise.checkpoint.format.index import Contents
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Store
 from stagewise.errors import (
     CheckpointNotFoundError,
@@ -47,7 +47,7 @@ def begin(store: Store) -> str:
 
 def commit(store: Store, contents: Contents) -> None:
     """Make ``contents``, whose data files are durable by now, the folder's checkpoint."""
-    raw_metadata = metadata.encode(contents)
+    raw_metadata = dcp_metadata.encode(contents)
     raw_manifest = manifest.encode(contents, raw_metadata)
     _check_size(store, MANIFEST, max(len(raw_metadata), len(raw_manifest)))
     if store.read(MARKER) != contents.save_id.encode():
@@ -152,9 +152,9 @@ def _read_foreign(store: Store) -> Contents:
     raw = _read_index(store, OLD_METADATA) or _read_index(store, METADATA)
     if raw is None:
         raise CorruptCheckpointError(f"{store}/{METADATA} is missing: it was deleted, or the save never finished.")
-    if metadata.TAG.encode() in raw:
+    if dcp_metadata.TAG.encode() in raw:
         raise CorruptCheckpointError(f"{store}/{MANIFEST} is missing, so the checkpoint cannot be verified.")
-    return metadata.decode(raw, f"{store}/{METADATA}")
+    return dcp_metadata.decode(raw, f"{store}/{METADATA}")
 
 
 def _marked_id(store: Store, names: list[str]) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from stagewise.checkpoint.format.contents import DTYPES, Chunk, Contents, Entry, Role, check_file_names
+from stagewise.checkpoint.format.index import DTYPES, Chunk, Contents, Entry, Role, check_file_names
 from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.pipeline.layout import Layout
 

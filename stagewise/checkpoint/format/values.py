@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import torch
 
-from stagewise.checkpoint.format import arrays
+from stagewise.checkpoint.format import numpy_pickles
 from stagewise.errors import ConfigError, CorruptCheckpointError, StagewiseError, UnsupportedCheckpointError
 from stagewise.names import printable
 
@@ -50,14 +50,14 @@ def decode(stream: IO[bytes], where: str, device: str = "cpu") -> Any:
         except pickle.UnpicklingError as error:
             if "numpy" not in str(error):
                 raise
-        _load(watched, arrays.STAND_INS, device)
-        return _load(watched, arrays.GLOBALS, device)
+        _load(watched, numpy_pickles.STAND_INS, device)
+        return _load(watched, numpy_pickles.GLOBALS, device)
     except MemoryError:
         raise
     except Exception as error:  # A damaged archive can fail in any way.
         if watched.failure:
             raise watched.failure from watched.failure.__cause__
-        if not isinstance(error, pickle.UnpicklingError | arrays.UnsafeArray):
+        if not isinstance(error, pickle.UnpicklingError | numpy_pickles.UnsafeArray):
             raise CorruptCheckpointError(f"{where} is not a readable torch.save archive.") from error
         raise UnsupportedCheckpointError(
             f"{where} holds {_culprit(error) or 'an object'}, and loading that could run code. It was not loaded. "
@@ -69,7 +69,7 @@ def _load(stream: Any, more: list[Any], device: str) -> Any:
     stream.seek(0)
     with _SAFE_GLOBALS_LOCK:
         allowed = torch.serialization.get_safe_globals()
-        if more is arrays.STAND_INS and arrays.are_allowed(allowed):
+        if more is numpy_pickles.STAND_INS and numpy_pickles.are_allowed(allowed):
             return None
         # The context forgets its classes on exit, so leave out those that the user has allowed.
         with torch.serialization.safe_globals([found for found in (*_ALSO_SAFE, *more) if found not in allowed]):
@@ -111,7 +111,7 @@ def _archive(value: Any) -> bytes:
 
 
 def _culprit(error: Exception) -> str | None:
-    if isinstance(error, arrays.UnsafeArray):
+    if isinstance(error, numpy_pickles.UnsafeArray):
         return "a NumPy object that is no plain array"
     found = re.search(r"GLOBAL (\S+)|holds (an object of \S+|a NumPy [^,]+),", str(error))
     return found and (found[2] or f"an object of {printable(found[1])}")

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from stagewise.checkpoint.builder import build_checkpoint
-from stagewise.checkpoint.format.contents import PER_RANK_KEY, Contents, Entry, Role
+from stagewise.checkpoint.format.builder import build_checkpoint
+from stagewise.checkpoint.format.index import PER_RANK_KEY, Contents, Entry, Role
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import natural_key, printable, split_at_layer, summarize_names

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from stagewise.checkpoint.format.contents import Role, Shape
+from stagewise.checkpoint.format.index import Role, Shape
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import printable, summarize_names
 from stagewise.tools.naming import OptimizerName, container_prefix, split_optimizer_name

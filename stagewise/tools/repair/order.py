@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from stagewise.checkpoint.format.contents import Role
-from stagewise.checkpoint.format.datafile import block_checksums
+from stagewise.checkpoint.format.data_file import block_checksums
+from stagewise.checkpoint.format.index import Role
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import fold_numbers, printable, split_at_layer, summarize_names
 from stagewise.tools.naming import is_embedding, is_head

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stagewise.checkpoint.format.contents import Role, Shape, role_by_name
+from stagewise.checkpoint.format.index import Role, Shape, role_by_name
 from stagewise.errors import KeyCollisionError
 from stagewise.names import printable
 from stagewise.tools.naming import without_stage_prefix

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from stagewise.checkpoint.format.contents import Role
+from stagewise.checkpoint.format.index import Role
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import fold_names, printable, split_at_layer, summarize_names
 from stagewise.tools.naming import layer_lists

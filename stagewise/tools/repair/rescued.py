@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from stagewise.checkpoint.format.contents import Box, Chunk, Role, covers_once
+from stagewise.checkpoint.format.index import Box, Chunk, Role, covers_once
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import Store
-from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import IncompleteCheckpointError
 from stagewise.names import fold_numbers, summarize_names
 from stagewise.tools.paths import RESCUE_PART

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import PathLike, open_store
-from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError, IncompleteCheckpointError
 from stagewise.names import natural_key
 from stagewise.tools.findings import coverage_findings, file_findings

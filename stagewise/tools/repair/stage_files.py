@@ -13,10 +13,10 @@ import torch
 
 from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.chunk_reader import ChunkReader
-from stagewise.checkpoint.format.contents import Chunk, Role
-from stagewise.checkpoint.format.memory import host_bytes
+from stagewise.checkpoint.format.index import Chunk, Role
+from stagewise.checkpoint.format.tensor_bytes import host_bytes
 from stagewise.checkpoint.format.window import Window
-from stagewise.checkpoint.state import is_dense
+from stagewise.checkpoint.state.items import is_dense
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.names import printable

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from stagewise import ConfigError, KeyCollisionError, LayoutError, load, plan_stages, save, split_model
-from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from tests.integration.checkpoint.parallel import mesh_of, same_error, spread
 from tests.unit.checkpoint.models import Net, assert_same, tensors_of
 from tests.unit.checkpoint.test_audit import sliced

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 from stagewise import Checkpointer, StagewiseError
-from stagewise.checkpoint.snapshot import Snapshot
+from stagewise.checkpoint.save.staging import Snapshot
 from tests.integration.checkpoint.parallel import mesh_of, same_error
 from tests.unit.checkpoint.models import Net
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.unit.extension.data.jobs import job, sentences, word_tokenizer
+from tests.unit.trainer.data.jobs import job, sentences, word_tokenizer
 from torchtitan.stagewise.data import build_tokenizer
 
 LAUNCHER = """

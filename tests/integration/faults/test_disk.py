@@ -17,8 +17,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import stagewise
 from stagewise import CorruptCheckpointError, StagewiseError, StorageError
-from stagewise.checkpoint import writer
-from stagewise.checkpoint.keeper import FolderKeeper
+from stagewise.checkpoint.run.retention import FolderKeeper
+from stagewise.checkpoint.save import writer
 from tests.integration.faults.jobs import assert_all_raised, before, own_stage, resume, save_steps
 from tests.unit.reliability.runs import DAMAGES, Run, damage, tree, visible
 

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from stagewise import StagewiseError
 from stagewise.checkpoint.audit.auditor import Auditor
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.datafile import DataFile
-from stagewise.checkpoint.snapshot import Snapshot
+from stagewise.checkpoint.format.data_file import DataFile
+from stagewise.checkpoint.save.staging import Snapshot
+from stagewise.checkpoint.save.writer import CommittingWriter
 from stagewise.checkpoint.storage import LocalStore
-from stagewise.checkpoint.writer import CommittingWriter
 from tests.integration.faults.jobs import assert_all_raised, before, die, own_stage, resume, save_steps
 from tests.ranks import RankDied
 from tests.unit.reliability.runs import Run, assert_tidy, damage, visible

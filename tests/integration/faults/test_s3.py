@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 from stagewise import FolderInUseError, StagewiseError, StorageError, cli
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.datafile import DataFile
+from stagewise.checkpoint.format.data_file import DataFile
 from stagewise.checkpoint.storage import store
 from stagewise.checkpoint.storage.remote import RemoteStore
 from tests.integration.faults.jobs import assert_all_raised, before, die, hold_folder, own_stage, resume, save_steps

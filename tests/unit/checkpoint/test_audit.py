@@ -11,8 +11,8 @@ from torch import nn
 
 from stagewise import IncompleteCheckpointError, KeyCollisionError, plan_stages, split_model
 from stagewise.checkpoint.audit.auditor import audit_claims, take_fingerprints
-from stagewise.checkpoint.audit.claims import Claim, take_stock
-from stagewise.checkpoint.state import Kind, collect
+from stagewise.checkpoint.state.items import Kind, collect
+from stagewise.checkpoint.state.shards import Claim, take_stock
 from tests.unit.checkpoint.models import Net, trained
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from stagewise.checkpoint.audit.fingerprint import fingerprint
+from stagewise.checkpoint.state.fingerprint import fingerprint
 
 both_methods = pytest.mark.parametrize("on_host", [True, False], ids=["hash", "weighted sums"])
 

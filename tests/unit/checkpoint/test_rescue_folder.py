@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from stagewise import IncompleteCheckpointError, KeyCollisionError, load, save
-from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from tests.unit.checkpoint.models import Net, assert_same, tensors_of
 from tests.unit.checkpoint.test_audit import sliced
 

@@ -8,7 +8,7 @@ import torch
 
 from stagewise import ConfigError, FolderInUseError, StagewiseError, StorageError
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.snapshot import Snapshot
+from stagewise.checkpoint.save.staging import Snapshot
 from tests.unit.reliability.runs import Run
 
 

@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from stagewise import FolderInUseError
-from stagewise.checkpoint import claim
 from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.run import lock as claim
 from stagewise.checkpoint.storage import open_store
 from tests.unit.reliability.runs import Run, tree
 

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed.checkpoint as dcp
 
 import stagewise
-from stagewise.checkpoint.builder import build_checkpoint
+from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.storage import Store
 from tests.unit.reliability.runs import Run, assert_tidy, damage, tree, visible
 

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 import stagewise
 from stagewise import CheckpointNotFoundError, CorruptCheckpointError, IncompleteCheckpointError, StorageError
 from stagewise.checkpoint.format import manifest
-from stagewise.checkpoint.stored import StoredCheckpoint
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from tests.unit.reliability.runs import DAMAGES, Run, damage, flipped, tree, visible
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from stagewise import ConfigError, SaveSchedule
-from stagewise.checkpoint import schedule as module
+from stagewise.checkpoint.run import schedule as module
 
 
 def test_saves_come_by_steps_and_by_the_time_since_the_last_one(monkeypatch):

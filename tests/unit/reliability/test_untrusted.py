@@ -15,7 +15,8 @@ import xxhash
 
 import stagewise
 from stagewise import ConfigError, CorruptCheckpointError, StagewiseError, UnsupportedCheckpointError
-from stagewise.checkpoint.format import manifest, metadata, values
+from stagewise.checkpoint.format import dcp_metadata as metadata
+from stagewise.checkpoint.format import manifest, values
 from tests.unit.reliability.runs import Run, flipped
 
 ESCAPES = ["../outside.distcp", "/outside.distcp", "a/../../outside.distcp", "..\\outside.distcp", "file://outside"]

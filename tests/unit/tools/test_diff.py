@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from stagewise.checkpoint.builder import build_checkpoint
-from stagewise.checkpoint.format.contents import Role
+from stagewise.checkpoint.format.builder import build_checkpoint
+from stagewise.checkpoint.format.index import Role
 from stagewise.errors import ConfigError, CorruptCheckpointError
 from stagewise.tools import tensors
 from stagewise.tools.diff import Tolerance, diff_checkpoints

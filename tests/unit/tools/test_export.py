@@ -8,7 +8,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import stagewise
-from stagewise.checkpoint.format.contents import Role
+from stagewise.checkpoint.format.index import Role
 from stagewise.checkpoint.storage import local
 from stagewise.errors import ConfigError, CorruptCheckpointError, IncompleteCheckpointError, StorageError
 from stagewise.tools.export import export_to_file

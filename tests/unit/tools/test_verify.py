@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import stagewise
-from stagewise.checkpoint.builder import build_checkpoint
-from stagewise.checkpoint.format.contents import Role
+from stagewise.checkpoint.format.builder import build_checkpoint
+from stagewise.checkpoint.format.index import Role
 from stagewise.errors import ConfigError
 from stagewise.tools.model_config import read_model_config
 from stagewise.tools.reference import Reference

@@ -14,7 +14,7 @@ from stagewise.names import printable
 from stagewise.tools.model_config import ModelConfig
 from stagewise.tools.reference import Shapes
 from torchtitan.stagewise.huggingface.repository import config_of
-from torchtitan.stagewise.models import LlamaArgs
+from torchtitan.stagewise.models.registry import LlamaArgs
 
 # For each model type, what transformers assumes for these keys where the file is silent.
 _DEFAULTS = {

@@ -15,7 +15,7 @@ from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.data import Tokenizer, build_tokenizer
 from torchtitan.stagewise.huggingface.architecture import same_architecture
 from torchtitan.stagewise.huggingface.repository import GENERATION_FILE
-from torchtitan.stagewise.origin import tokenizer_record
+from torchtitan.stagewise.state.config_changes import tokenizer_record
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 _TOKENIZER_FILES = (

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stagewise.checkpoint.format.memory import host_bytes
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.format.tensor_bytes import host_bytes
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.store import Sink, location_of
-from stagewise.checkpoint.stored import StoredCheckpoint
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import summarize_names
 from stagewise.tools.export import Written, require_whole
@@ -27,7 +27,7 @@ from torchtitan.stagewise.huggingface.companions import companion_files, find_to
 from torchtitan.stagewise.huggingface.repository import config_of
 from torchtitan.stagewise.huggingface.tensor_files import INDEX_FILE, Form, header
 from torchtitan.stagewise.huggingface.translation import Translation
-from torchtitan.stagewise.models import PRETRAINED, model_from_record, model_record, resolve_model
+from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record, resolve_model
 
 SHARD_BYTES = 5 * 10**9
 

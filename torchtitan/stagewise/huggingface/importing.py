@@ -8,10 +8,10 @@ from torch import nn
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
-from stagewise.checkpoint.audit.claims import take_stock
-from stagewise.checkpoint.builder import build_checkpoint
-from stagewise.checkpoint.format.contents import Role
-from stagewise.checkpoint.state import Item, Kind, model_keys
+from stagewise.checkpoint.format.builder import build_checkpoint
+from stagewise.checkpoint.format.index import Role
+from stagewise.checkpoint.state.items import Item, Kind, model_keys
+from stagewise.checkpoint.state.shards import take_stock
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
@@ -27,7 +27,7 @@ from torchtitan.stagewise.huggingface.companions import tokenizer_details
 from torchtitan.stagewise.huggingface.repository import weights_folder
 from torchtitan.stagewise.huggingface.tensor_files import TensorFiles
 from torchtitan.stagewise.huggingface.translation import Translation
-from torchtitan.stagewise.models import PRETRAINED, model_from_record, model_record
+from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record
 
 _SCALE = "_scale_inv"
 _COMPUTED = "rotary_emb.inv_freq"

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from stagewise.checkpoint.format.contents import Shape
-from stagewise.checkpoint.format.memory import host_bytes
+from stagewise.checkpoint.format.index import Shape
+from stagewise.checkpoint.format.tensor_bytes import host_bytes
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, CorruptCheckpointError
 from stagewise.names import natural_key, printable

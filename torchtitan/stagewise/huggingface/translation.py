@@ -8,11 +8,11 @@ import torch
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
-from stagewise.checkpoint.format.contents import Shape
+from stagewise.checkpoint.format.index import Shape
 from stagewise.errors import ConfigError
 from stagewise.names import summarize_names
 from stagewise.pipeline.planning import plan_stages
-from torchtitan.stagewise.models import build_on_meta
+from torchtitan.stagewise.models.registry import build_on_meta
 
 
 class Translation:

@@ -1,0 +1,109 @@
+"""All ranks' claims, sorted by name. Every check and the plan start from it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from stagewise.checkpoint.format.index import STATE_PREFIX, Shape
+from stagewise.checkpoint.state.items import MODEL_KINDS, Kind
+from stagewise.checkpoint.state.shards import Claim
+
+Copy = tuple[int, int]
+"""A rank, and the position of a claim among that rank's."""
+
+Holder = tuple[int, int]
+"""A rank, and one of its model parts."""
+
+
+@dataclass(slots=True)
+class Holding:
+    """Who holds one name."""
+
+    first: Claim
+    shards: dict[tuple[Shape, Shape], list[Copy]] = field(default_factory=dict)
+    """The copies of each box, in rank order."""
+    uniform: bool = True
+    """Whether all holders give it the same role, dtype, shape and place in a nested dict."""
+
+    @property
+    def copies(self) -> list[Copy]:
+        return [copy for copies in self.shards.values() for copy in copies]
+
+
+class Census:
+    def __init__(self, claims: Sequence[Sequence[Claim]], ties: Iterable[Sequence[str]] = ()) -> None:
+        self.claims = claims
+        self.holdings: dict[str, Holding] = {}
+        self.model_names: dict[Holder, frozenset[str]] = {}
+        """The model keys of each part."""
+        self.replica_mark: dict[Holder, frozenset[str]] = {}
+        """Equal for the parts that are replicas or shards of one stage."""
+        self._known_sets: dict[frozenset[str], frozenset[str]] = {}
+        twins: set[tuple[str, str]] = set()
+        for rank, own in enumerate(claims):
+            self._enter(rank, own)
+            in_model = [claim for claim in own if claim.kind in MODEL_KINDS]
+            self._enter_parts(rank, in_model)
+            twins.update((c.twin_of, c.name) for c in in_model if c.twin_of and c.twin_of != c.name)
+        self.ties = _merge_groups([*ties, *sorted(twins)])
+        self.stored_as = self._find_aliases()
+        """For each name that is a second name of another's bytes, that other name."""
+
+    def claim(self, copy: Copy) -> Claim:
+        return self.claims[copy[0]][copy[1]]
+
+    def holder(self, copy: Copy) -> Holder:
+        return copy[0], self.claim(copy).part
+
+    def _enter(self, rank: int, claims: Sequence[Claim]) -> None:
+        holdings = self.holdings
+        for position, claim in enumerate(claims):
+            name, kind, _, dtype, shape, offsets, sizes, _, path, _, _ = claim
+            holding = holdings.get(name)
+            if holding is None:
+                holding = holdings[name] = Holding(claim)
+            first = holding.first
+            if shape != first.shape or dtype is not first.dtype or kind is not first.kind or path != first.path:
+                holding.uniform = False
+            holding.shards.setdefault((offsets, sizes), []).append((rank, position))
+
+    def _enter_parts(self, rank: int, in_model: list[Claim]) -> None:
+        for part in {claim.part for claim in in_model}:
+            own = [claim for claim in in_model if claim.part == part]
+            self.model_names[rank, part] = self._names(own)
+            # Parameters are shown to agree, so they vouch for a replica. A part with none goes by its whole rank.
+            self.replica_mark[rank, part] = self._names([c for c in own if c.kind is Kind.PARAMETER] or in_model)
+
+    def _names(self, claims: list[Claim]) -> frozenset[str]:
+        """Equal sets are one object, which compares at once."""
+        names = frozenset([claim.name for claim in claims])
+        return self._known_sets.setdefault(names, names)
+
+    def _find_aliases(self) -> dict[str, str]:
+        first_of = {name: tie[0] for tie in self.ties for name in tie}
+        families: dict[str, list[str]] = {tie[0]: [n for n in tie if n in self.holdings] for tie in self.ties}
+        for name, holding in self.holdings.items():
+            parameter = holding.first.parameter
+            if parameter in first_of and name.startswith(STATE_PREFIX):
+                families.setdefault(
+                    name.replace(STATE_PREFIX + parameter, STATE_PREFIX + first_of[parameter], 1), []
+                ).append(name)
+        # Copies that are cut into different shards cannot be compared, so both are kept.
+        return {
+            name: names[0]
+            for names in families.values()
+            for name in names[1:]
+            if self._form(name) == self._form(names[0])
+        }
+
+    def _form(self, name: str) -> object:
+        holding = self.holdings[name]
+        return holding.first.dtype, holding.first.shape, holding.shards.keys()
+
+
+def _merge_groups(groups: Iterable[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
+    merged: list[tuple[str, ...]] = []
+    for group in groups:
+        touching = [tie for tie in merged if not set(tie).isdisjoint(group)]
+        joined = tuple(dict.fromkeys([*(name for tie in touching for name in tie), *group]))
+        merged = [tie for tie in merged if tie not in touching] + [joined]
+    return tuple(merged)

@@ -1,0 +1,84 @@
+"""Writing a data file: archives that stock DCP can read, filled straight from tensor memory."""
+
+import io
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import torch
+import xxhash
+
+from stagewise.checkpoint.format import values
+from stagewise.checkpoint.format.index import BLOCK_BYTES, Chunk, Shape
+from stagewise.checkpoint.format.tensor_bytes import host_bytes
+from stagewise.checkpoint.storage.store import Sink
+
+
+def data_file_name(rank: int, number: int, save_id: str) -> str:
+    """The id keeps a save's files apart from those of the checkpoint that it replaces."""
+    return f"__{rank}_{number}.{save_id}.distcp"
+
+
+class DataFile:
+    """Appends chunks to one file and says where each went."""
+
+    def __init__(self, name: str, sink: Sink) -> None:
+        self._name = name
+        self._sink = sink
+        self._values: dict[bytes, Chunk] = {}
+        self.length = 0
+
+    def add_tensor(self, tensor: torch.Tensor, offsets: Shape) -> Chunk:
+        sizes = tuple(tensor.shape)
+        head, tail, checksum = _frame(tensor.dtype, sizes)
+        self._sink.write(head)
+        digests = []
+        for block in _blocks(tensor):
+            digests.append(xxhash.xxh3_64_hexdigest(block))
+            self._sink.write(block)  # Still in the processor's cache from hashing.
+        self._sink.write(tail)
+        length = len(head) + tensor.numel() * tensor.element_size() + len(tail)
+        return Chunk(offsets, sizes, self._name, self._advance(length), length, checksum, len(head), "".join(digests))
+
+    def add_value(self, name: str, value: Any) -> Chunk:
+        """Equal values share their bytes."""
+        raw = values.encode(name, value)
+        if raw not in self._values:
+            self._sink.write(raw)
+            offset = self._advance(len(raw))
+            self._values[raw] = Chunk((), (), self._name, offset, len(raw), xxhash.xxh3_64_hexdigest(raw))
+        return self._values[raw]
+
+    def _advance(self, length: int) -> int:
+        self.length += length
+        return self.length - length
+
+
+def block_checksums(tensor: torch.Tensor) -> str:
+    """What ``Chunk.blocks`` would be if the tensor were written now."""
+    return "".join(map(xxhash.xxh3_64_hexdigest, _blocks(tensor)))
+
+
+def _blocks(tensor: torch.Tensor) -> Iterator[memoryview]:
+    payload = host_bytes(tensor)
+    return (payload[start : start + BLOCK_BYTES] for start in range(0, len(payload), BLOCK_BYTES))
+
+
+@lru_cache(maxsize=1024)
+def _frame(dtype: torch.dtype, sizes: Shape) -> tuple[bytes, bytes, str]:
+    """The bytes that ``torch.save`` puts before and after such a tensor's own, and their checksum."""
+    recorder = _FrameRecorder()
+    with torch.serialization.skip_data():
+        torch.save(torch.empty(sizes, dtype=dtype, device="cpu"), recorder)
+    raw = recorder.getvalue()
+    return raw[: recorder.gap_at], raw[recorder.gap_at :], xxhash.xxh3_64_hexdigest(raw)
+
+
+class _FrameRecorder(io.BytesIO):
+    """Under ``skip_data``, ``torch.save`` seeks over the payload. An empty tensor has no seek."""
+
+    gap_at = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.gap_at = self.tell()
+        return self.gap_at

@@ -1,0 +1,25 @@
+"""What the ``exclude`` argument of a load covers."""
+
+from collections.abc import Collection
+
+from stagewise.checkpoint.format.index import Role
+from stagewise.pipeline.units import parents_of
+
+
+class Exclusion:
+    """Roles, modules or keys of the model, and top-level keys of ``extra`` and ``per_rank``."""
+
+    def __init__(self, exclude: Collection[str]) -> None:
+        given = {exclude} if isinstance(exclude, str) else set(exclude)
+        self.roles = {role for role in Role if role in given}
+        self._names = given - self.roles
+        self.unused = set(self._names)
+        """The names that have covered nothing so far."""
+
+    def covers(self, name: str) -> bool:
+        """Whether the name, or a module above it, was given."""
+        if not self._names:
+            return False
+        found = self._names & {name, *filter(None, parents_of([name]))}
+        self.unused -= found
+        return bool(found)

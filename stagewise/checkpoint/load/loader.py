@@ -1,0 +1,192 @@
+"""A load, from a committed folder to live state: match names both ways, read and verify, apply."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from stagewise.checkpoint.collectives import Ranks, calling_dcp
+from stagewise.checkpoint.format.index import Role
+from stagewise.checkpoint.format.keys import Catalog
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.load.exclusion import Exclusion
+from stagewise.checkpoint.load.matching import Match, judge
+from stagewise.checkpoint.load.planner import ReadPlanner
+from stagewise.checkpoint.load.reader import VerifyingReader
+from stagewise.checkpoint.state.items import Models, as_parts, model_keys
+from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers
+from stagewise.checkpoint.state.restore_model import ModelRestore
+from stagewise.checkpoint.state.restore_optimizer import OptimizerRestore
+from stagewise.checkpoint.storage import PathLike, Store
+from stagewise.errors import LayoutError
+from stagewise.names import summarize_names
+from stagewise.pipeline.layout import Layout
+
+logger = logging.getLogger("stagewise")
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What a load found. The lists of names cover all ranks."""
+
+    path: str
+    extra: dict[str, Any]
+    layout: Layout | None
+    """The layout at the time of the save."""
+    missing: list[str]
+    """Names that were not loaded: the checkpoint lacks them, or has them in another shape."""
+    unexpected: list[str]
+    """Model keys of the checkpoint that no rank has, and optimizer state that belongs to no parameter."""
+    fresh: list[str] = field(default_factory=list)
+    """Parameters that no optimizer trained at the time of the save. Their state starts empty."""
+    has_optimizer: bool = False
+    per_rank: dict[str, Any] = field(default_factory=dict)
+    """This rank's own state, if there are as many ranks as at the save."""
+    degrees: Mapping[str, int] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
+    format_version: int | None = None
+    """``None`` for a checkpoint that Stagewise did not write."""
+    step: int | None = None
+    """The step that ``Checkpointer.resume`` chose."""
+    bytes_read: int = 0
+    seconds: float = 0.0
+    cast: list[str] = field(default_factory=list)
+    """Model keys that were saved in another floating-point dtype. Moments of that dtype are cast with them."""
+
+
+def load(
+    path: PathLike,
+    *,
+    model: Models,
+    optimizer: Optimizers = None,
+    strict: bool = True,
+    layout: Layout | None = None,
+    exclude: Collection[str] = (),
+    process_group: dist.ProcessGroup | None = None,
+) -> LoadReport:
+    """Load a checkpoint of any layout, in place. Every rank calls it, and an error is raised on all of them.
+
+    Names are matched before anything changes. After ``CorruptCheckpointError`` or ``StorageError``, though,
+    the model and optimizer may be half loaded: load another checkpoint before using them.
+
+    Args:
+        path: A folder or an fsspec URL, written by Stagewise or by stock DCP.
+        model: This rank's module, or its list of stages.
+        optimizer: One optimizer or a list. Its state and hyperparameters are restored.
+        strict: If false, load what matches and report the rest.
+        layout: The present layout. With it, a tied weight that was saved under one name fills all its names.
+        exclude: What to leave unread: "model", "optimizer", "extra", "per_rank", top-level keys of the last two,
+            or modules and keys of the model, with their optimizer state.
+        process_group: The ranks that take part; by default, all.
+    """
+    return load_on(Ranks(process_group), path, model, optimizer, layout, exclude, strict=strict, need_optimizer=True)
+
+
+def load_on(
+    ranks: Ranks,
+    path: PathLike | Store,
+    model: Models,
+    optimizer: Optimizers,
+    layout: Layout | None,
+    exclude: Collection[str],
+    *,
+    strict: bool,
+    need_optimizer: bool,
+) -> LoadReport:
+    started = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        opened: list[_Restore] = []
+
+        def match() -> Match:
+            stored = stack.enter_context(StoredCheckpoint(path))
+            opened.append(_Restore(stored, model, optimizer, layout, Exclusion(exclude)))
+            return opened[0].match(need_optimizer)
+
+        verdict = ranks.agree(match, lambda matches: judge(opened[0].catalog, matches, strict))
+        restore = opened[0]
+        extra, per_rank = ranks.each(lambda: restore.read(ranks))
+    ranks.each(restore.apply)
+    stored = restore.catalog.stored
+    if verdict.fresh and ranks.rank == 0:
+        logger.warning(
+            "%s has no optimizer state for %s: it starts afresh.", stored.store, summarize_names(verdict.fresh)
+        )
+    return LoadReport(
+        path=str(stored.store),
+        extra=extra,
+        layout=stored.contents.layout,
+        has_optimizer=restore.catalog.has_optimizer,
+        per_rank=per_rank,
+        degrees=stored.contents.degrees,
+        details=stored.contents.details,
+        format_version=stored.contents.format_version,
+        bytes_read=stored.chunks.bytes_read,
+        seconds=time.monotonic() - started,
+        **verdict._asdict(),
+    )
+
+
+class _Restore:
+    """One rank's side of a load."""
+
+    def __init__(
+        self, stored: StoredCheckpoint, model: Models, optimizer: Optimizers, layout: Layout | None, exclude: Exclusion
+    ) -> None:
+        if layout is not None and not isinstance(layout, Layout):
+            raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
+        self._exclude = exclude
+        parts = as_parts(model)
+        keys = model_keys(parts)
+        self.catalog = Catalog(stored, {key.name for key in keys})
+        excluded = {key.name for key in keys if exclude.covers(key.name)}
+        self._model = ModelRestore(parts, [key for key in keys if key.name not in excluded], self.catalog, layout)
+        self._optimizers = [] if Role.OPTIMIZER in exclude.roles else as_optimizers(optimizer)
+        unloaded = {*excluded, *self._model.missing, *self._model.mismatched}
+        restored = self._optimizers if self.catalog.has_optimizer else []
+        self._optimizer = OptimizerRestore(restored, parts, self.catalog, self._model.tied, unloaded)
+        self._extra = self._wanted(self.catalog.extra, Role.EXTRA, 0)
+        self._per_rank = self._wanted(stored.contents.names(Role.PER_RANK), Role.PER_RANK, 2)
+
+    def match(self, need_optimizer: bool) -> Match:
+        model, optimizer = self._model, self._optimizer
+        lacks_optimizer = need_optimizer and self._optimizers and not self.catalog.has_optimizer
+        catalog, exclude = self.catalog, self._exclude
+        excluded = {name for name in catalog.model if exclude.covers(name.removeprefix(catalog.prefix))}
+        return Match(
+            save_id=self.catalog.stored.contents.save_id,
+            missing=model.missing + ([Role.OPTIMIZER.value] if lacks_optimizer else []),
+            mismatched=model.mismatched | optimizer.mismatched,
+            fresh=optimizer.fresh,
+            cast=[] if Role.MODEL in exclude.roles else model.cast,
+            known=model.known | optimizer.known | excluded,
+            loads_optimizer=bool(self._optimizers),
+            unused_exclusions=exclude.unused,
+        )
+
+    def read(self, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
+        stored = self.catalog.stored
+        per_rank = self._per_rank if stored.contents.world_size == ranks.size else []
+        own = [name for name in per_rank if stored.contents.path_of(name)[1] == str(ranks.rank)]
+        values = self.catalog.read_nested(self._extra, 0), self.catalog.read_nested(own, 2)
+        tensors = ([] if Role.MODEL in self._exclude.roles else self._model.tensors()) + self._optimizer.read_values()
+        reader = VerifyingReader(stored, [name for name, _ in tensors])
+        with calling_dcp(1):
+            dcp.load({}, storage_reader=reader, planner=ReadPlanner(tensors, stored.contents.entries), no_dist=True)
+        return values
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        if Role.MODEL not in self._exclude.roles:
+            self._model.apply()
+        self._optimizer.apply()
+
+    def _wanted(self, names: list[str], role: Role, depth: int) -> list[str]:
+        path_of = self.catalog.stored.contents.path_of
+        wanted = [name for name in names if not self._exclude.covers(str(path_of(name)[depth]))]
+        return [] if role in self._exclude.roles else wanted

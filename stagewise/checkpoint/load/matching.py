@@ -1,0 +1,83 @@
+"""Whether a checkpoint fits the model that all ranks hold together, and the error if it does not."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from stagewise.checkpoint.format.index import STATE_PREFIX, Role
+from stagewise.checkpoint.format.keys import Catalog
+from stagewise.errors import ConfigError, IncompleteCheckpointError
+from stagewise.names import natural_key, printable, summarize_names
+
+logger = logging.getLogger("stagewise")
+
+
+class Match(NamedTuple):
+    """How the checkpoint fits one rank."""
+
+    save_id: str
+    missing: list[str]
+    mismatched: dict[str, str]
+    fresh: list[str]
+    cast: list[str]
+    known: set[str]
+    loads_optimizer: bool
+    unused_exclusions: set[str]
+
+
+class Verdict(NamedTuple):
+    """The names over all ranks, as ``LoadReport`` has them."""
+
+    missing: list[str]
+    unexpected: list[str]
+    fresh: list[str]
+    cast: list[str]
+
+
+def judge(catalog: Catalog, matches: Sequence[Match], strict: bool) -> Verdict:
+    if others := [rank for rank, match in enumerate(matches) if match.save_id != matches[0].save_id]:
+        raise ConfigError(
+            f"ranks 0 and {others[0]} opened different checkpoints (rank 0: {catalog.stored.store}). "
+            "Nothing was loaded. Give all ranks the same path, on storage that they share."
+        )
+    if unused := set.intersection(*(match.unused_exclusions for match in matches)):
+        logger.warning("exclude names %s, which neither the checkpoint nor the model has.", summarize_names(unused))
+    missing = {name for match in matches for name in match.missing}
+    mismatched = {name: why for match in matches for name, why in match.mismatched.items()}
+    offered = set(catalog.model)
+    if any(match.loads_optimizer for match in matches):
+        offered |= {STATE_PREFIX + name for name in catalog.slots if catalog.prefix + name not in catalog.model}
+    unexpected = offered.difference(*(match.known for match in matches))
+    if strict and (missing or mismatched or unexpected):
+        raise IncompleteCheckpointError(_misfit(str(catalog.stored.store), missing, mismatched, unexpected))
+    return Verdict(
+        _in_order([missing, mismatched]),
+        _in_order([unexpected]),
+        _in_order(match.fresh for match in matches),
+        _in_order(match.cast for match in matches),
+    )
+
+
+def _in_order(groups: Iterable[Iterable[str]]) -> list[str]:
+    return sorted({name for group in groups for name in group}, key=natural_key)
+
+
+def _misfit(where: str, missing: set[str], mismatched: dict[str, str], unexpected: set[str]) -> str:
+    if missing == {Role.OPTIMIZER} and not mismatched and not unexpected:
+        return f"{where} holds weights only, with no optimizer state. Leave out the optimizer, or pass strict=False."
+    in_optimizer = all(name.startswith(STATE_PREFIX) for name in (*missing, *mismatched, *unexpected))
+    lines = [f"{where} does not fit this {'optimizer' if in_optimizer else 'model'}. Nothing was loaded."]
+    if missing:
+        lines.append(f"  not in the checkpoint: {summarize_names(missing)}")
+    if unexpected:
+        lines.append(f"  not in the model: {summarize_names(unexpected)}")
+    if mismatched:
+        first = min(mismatched, key=natural_key)
+        lines.append(f"  different: {summarize_names(mismatched)} ({printable(f'{first}: {mismatched[first]}')})")
+    lines.append(
+        "Its state must be of the same algorithm, and saved by parameter name. For the weights alone, exclude "
+        "'optimizer' from the load."
+        if in_optimizer
+        else "If it is another model's checkpoint, use another folder. In the library, strict=False loads what matches."
+    )
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""A run's folder of steps: when to save, what to keep, and what to resume."""

@@ -1,0 +1,71 @@
+"""Choosing the step to resume: the newest that verifies on every rank, and never a silent fresh start."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.load.loader import LoadReport
+from stagewise.checkpoint.run.step_folders import RunFolder
+from stagewise.checkpoint.storage import store
+from stagewise.errors import CheckpointNotFoundError, CorruptCheckpointError
+
+logger = logging.getLogger("stagewise")
+
+
+def resume_newest(
+    ranks: Ranks,
+    folder: RunFolder,
+    steps: list[int],
+    wanted: int | None,
+    load_step: Callable[[int], LoadReport],
+    writable: bool,
+) -> LoadReport | None:
+    """Only damage leads to an older step. A storage failure or another model's checkpoint stops the job."""
+    if wanted is not None and wanted not in steps:
+        choices = f"It has steps {', '.join(map(str, steps[-10:]))}." if steps else "It has no checkpoint at all."
+        raise CheckpointNotFoundError(f"{folder.store} has no committed step {wanted}. {choices}")
+    damaged: dict[int, CorruptCheckpointError] = {}
+    for step in reversed(steps) if wanted is None else [wanted]:
+        try:
+            report = _load_with_second_look(load_step, step)
+        except CorruptCheckpointError as error:
+            if wanted is not None:
+                raise CorruptCheckpointError(
+                    f"{error} Step {step} was asked for by number, so no other was tried."
+                ) from None
+            logger.error("Step %d is DAMAGED and cannot be resumed: %s", step, error)
+            damaged[step] = error
+            continue
+        # Only now: had damaged steps been moved first and none loaded, the next launch would start from scratch.
+        if writable:
+            _set_aside_later_steps(
+                ranks, folder, {n: "damaged" if n in damaged else "abandoned" for n in steps if n > step}
+            )
+        return report
+    if damaged:
+        reasons = "".join(f"\n  step {step}: {error}" for step, error in damaged.items())
+        raise CorruptCheckpointError(
+            f"no checkpoint in {folder.store} can be loaded:{reasons}\n"
+            "Nothing was changed. Restore one from a copy or, to start again from scratch, choose another folder."
+        )
+    return None
+
+
+def _load_with_second_look(load_step: Callable[[int], LoadReport], step: int) -> LoadReport:
+    """A network file system may once answer with a short read or a missing file. Damage shows both times."""
+    try:
+        return load_step(step)
+    except CorruptCheckpointError as error:
+        logger.warning("Reading step %d once more: %s", step, error)
+    time.sleep(store.RETRY_DELAYS[0])
+    return load_step(step)
+
+
+def _set_aside_later_steps(ranks: Ranks, folder: RunFolder, reasons: dict[int, str]) -> None:
+    if reasons:
+        places = ranks.on_first(lambda: {step: str(folder.set_aside(step, why)) for step, why in reasons.items()})
+        for step, place in places.items():
+            logger.warning(
+                "Step %d is %s, and was moved to %s. Delete it when you no longer need it.", step, reasons[step], place
+            )

@@ -1,0 +1,194 @@
+"""Live models, optimizers and user state, as one flat list of named values."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from stagewise.checkpoint.format.index import GROUPS_PREFIX, PER_RANK_KEY, STATE_PREFIX, Role
+from stagewise.checkpoint.format.values import is_simple
+from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers, require_visible_state, state_holder
+from stagewise.errors import ConfigError
+from stagewise.pipeline.wrappers import canonical_names
+
+Models = nn.Module | Sequence[nn.Module]
+
+UNNAMED = "<unnamed>"
+"""Begins the stand-in name of an optimizer's parameter that none of the models holds."""
+
+NOT_HYPERPARAMETERS = ("params", "param_names")
+
+OPTIMIZER_WIDE = "optimizer_wide_state"
+"""What ``optimizer.state`` holds under other keys than parameters is saved as one more setting of each group."""
+
+EXTRA_STATE = "_extra_state"
+"""Ends the key under which a module's ``get_extra_state()`` stands."""
+
+# Told by dtype, as FSDP1's ShardedTensor raises on ``is_quantized``.
+_QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+
+
+class Kind(StrEnum):
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    MODULE_STATE = "module_state"
+    """The rest of a ``state_dict()``: extra state, and what hooks put there."""
+    OPTIMIZER = "optimizer"
+    EXTRA = "extra"
+    PER_RANK = "per_rank"
+
+    @property
+    def role(self) -> Role:
+        return Role.MODEL if self in MODEL_KINDS else Role(self)
+
+
+MODEL_KINDS = frozenset({Kind.PARAMETER, Kind.BUFFER, Kind.MODULE_STATE})
+
+
+class Item(NamedTuple):
+    """One named value that this rank holds."""
+
+    name: str
+    kind: Kind
+    value: Any
+    part: int = 0
+    """Which of the rank's model parts it belongs to."""
+    path: tuple[str | int, ...] = ()
+    parameter: str = ""
+    """For optimizer state, the name of its parameter."""
+    frozen: bool = False
+
+
+class ModelKey(NamedTuple):
+    """One key of a model part's ``state_dict()``."""
+
+    name: str
+    raw_name: str
+    """The key with the prefixes of any wrappers still in it."""
+    value: Any
+    part: int
+
+
+def is_dense(value: object) -> bool:
+    """Whether a value is stored as a tensor. Sparse and quantized ones are stored as opaque values."""
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dtype not in _QUANTIZED
+
+
+def as_parts(model: Models) -> list[nn.Module]:
+    parts = list(model) if isinstance(model, list | tuple) else [model]
+    if strangers := [part for part in parts if not isinstance(part, nn.Module)]:
+        raise ConfigError(f"model must be an nn.Module or a list of them, not a {type(strangers[0]).__name__}.")
+    return parts  # type: ignore[return-value]
+
+
+def model_keys(parts: Sequence[nn.Module]) -> list[ModelKey]:
+    keys = []
+    for index, part in enumerate(parts):
+        canonical = canonical_names(part)
+        keys += [ModelKey(canonical(raw), raw, value, index) for raw, value in part.state_dict(keep_vars=True).items()]
+    return keys
+
+
+def keys_by_parameter(parts: Sequence[nn.Module]) -> dict[int, list[ModelKey]]:
+    """Each parameter's names, by its ``id``. A tied one has several."""
+    keys: dict[int, list[ModelKey]] = {}
+    for index, part in enumerate(parts):
+        canonical = canonical_names(part)
+        for raw, parameter in part.named_parameters(remove_duplicate=False):
+            keys.setdefault(id(parameter), []).append(ModelKey(canonical(raw), raw, parameter, index))
+    return keys
+
+
+def buffer_names(parts: Sequence[nn.Module]) -> set[str]:
+    named = [(canonical_names(part), part.named_buffers(remove_duplicate=False)) for part in parts]
+    return {canonical(raw) for canonical, buffers in named for raw, _ in buffers}
+
+
+def collect(
+    model: Models, optimizer: Optimizers, extra: Mapping[str, Any] | None, per_rank: Mapping[str, Any] | None, rank: int
+) -> list[Item]:
+    """Name everything that this rank would save. Nothing is copied."""
+    parts, optimizers = as_parts(model), as_optimizers(optimizer)
+    keys = model_keys(parts)  # First, as state_dict() makes FSDP put its sharded parameters back.
+    parameters = keys_by_parameter(parts)
+    stepped = {id(parameter) for each in optimizers for group in each.param_groups for parameter in group["params"]}
+    parameter_names = {key.name for names in parameters.values() for key in names}
+    buffers = buffer_names(parts) if any(key.name not in parameter_names for key in keys) else set()
+    items = []
+    for name, _, value, part in keys:
+        if name in parameter_names:
+            frozen = not value.requires_grad or bool(optimizers and id(value) not in stepped)
+            items.append(Item(name, Kind.PARAMETER, value, part, frozen=frozen))
+        else:
+            items.append(Item(name, Kind.BUFFER if name in buffers else Kind.MODULE_STATE, value, part))
+    for number, each in enumerate(optimizers):
+        items += _optimizer_items(each, parameters, f"{UNNAMED}{number}")
+    items += _nested_items(Kind.EXTRA, (), _checked("extra", extra))
+    items += _nested_items(Kind.PER_RANK, (PER_RANK_KEY, str(rank)), _checked("per_rank", per_rank))
+    return items
+
+
+def changes_only_in_step(item: Item) -> bool:
+    """Whether the value stays as it is from one optimizer step to the next."""
+    is_slot = item.kind is Kind.OPTIMIZER and item.name.startswith(STATE_PREFIX)
+    return (is_slot or item.kind is Kind.PARAMETER) and is_dense(item.value)
+
+
+def detached(item: Item) -> Item:
+    """The item with its own copy of the value."""
+    if isinstance(item.value, torch.Tensor):
+        return item._replace(value=item.value.detach().clone())
+    return item if is_simple(item.value) else item._replace(value=copy.deepcopy(item.value))
+
+
+def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKey]], unnamed: str) -> list[Item]:
+    require_visible_state(optimizer)
+    state, kind = state_holder(optimizer).state, Kind.OPTIMIZER
+    wide = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
+    items = []
+    for group_number, group in enumerate(optimizer.param_groups):
+        settings = {key: value for key, value in group.items() if key not in NOT_HYPERPARAMETERS}
+        settings |= {OPTIMIZER_WIDE: wide} if wide else {}
+        for position, parameter in enumerate(group["params"]):
+            keys = parameters.get(id(parameter)) or [ModelKey(f"{unnamed}_{group_number}_{position}", "", parameter, 0)]
+            own = state.get(parameter, {})
+            if not all(isinstance(slot, str) for slot in own):
+                raise ConfigError(f"the optimizer state of {keys[0].name} has a key that is no string. Name its slots.")
+            for name, _, _, part in keys:
+                for prefix, slots in ((STATE_PREFIX, own), (GROUPS_PREFIX, settings)):
+                    items += [Item(f"{prefix}{name}.{s}", kind, value, part, (), name) for s, value in slots.items()]
+    return items
+
+
+def _checked(argument: str, state: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if state is not None and not (isinstance(state, Mapping) and all(isinstance(key, str) for key in state)):
+        raise ConfigError(f"{argument} must be a dict with string keys, such as {{'step': 3}}.")
+    return state or {}
+
+
+def _nested_items(kind: Kind, path: tuple[str, ...], state: Mapping[str, Any]) -> Iterator[Item]:
+    for key, value in state.items():
+        if isinstance(value, Stateful):
+            value = value.state_dict()
+        if _is_level(value):
+            yield from _nested_items(kind, (*path, key), value)
+            continue
+        if kind is Kind.PER_RANK and isinstance(value, DTensor):  # No other rank has the rest under this name.
+            value = value.to_local().detach()
+        yield Item(".".join((*path, key)), kind, value, 0, (*path, key))
+
+
+def _is_level(value: Any) -> bool:
+    """Whether each entry gets a name of its own. It comes back as a ``dict``, so other types stay in one piece.
+
+    A module's ``state_dict()`` is the exception: it may be large, sharded, or spread over the stages.
+    """
+    is_state_dict = type(value) is OrderedDict and any(isinstance(inner, torch.Tensor) for inner in value.values())
+    return (type(value) is dict or is_state_dict) and bool(value) and all(isinstance(key, str) for key in value)

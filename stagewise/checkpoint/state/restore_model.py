@@ -1,0 +1,148 @@
+"""Matching a checkpoint's names to a model's, and putting what was read in place."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from stagewise.checkpoint.format.data_file import block_checksums
+from stagewise.checkpoint.format.index import Entry, Role
+from stagewise.checkpoint.format.keys import Catalog
+from stagewise.checkpoint.state.items import EXTRA_STATE, ModelKey, buffer_names, is_dense
+from stagewise.errors import ConfigError
+from stagewise.pipeline.layout import Layout
+
+
+class ModelRestore:
+    """What one rank's model parts take from a checkpoint. Nothing changes before ``apply`` or a read."""
+
+    def __init__(
+        self, parts: Sequence[nn.Module], keys: Sequence[ModelKey], catalog: Catalog, layout: Layout | None
+    ) -> None:
+        self._parts = parts
+        self._catalog = catalog
+        self.tied = tied_names(keys, layout)
+        self._in_place: list[tuple[ModelKey, str]] = []
+        """Each tensor to fill, with its name in the checkpoint."""
+        self._replaced: list[tuple[ModelKey, Any]] = []
+        """Each other key, with the value that was read for it."""
+        self.missing: list[str] = []
+        self.mismatched: dict[str, str] = {}
+        self.cast: list[str] = []
+        self._placeholders = _placeholders(parts)
+        for key in keys:
+            self._match(key)
+        # A buffer that the model now computes, as Llama does ``freqs_cis``, is no surplus in an older checkpoint.
+        computed = buffer_names(parts) if catalog.foreign else ()
+        self.known = {catalog.prefix + name for name in (*(key.name for key in keys), *computed)}
+        """The checkpoint's names that this rank accounts for."""
+
+    def tensors(self) -> list[tuple[str, torch.Tensor]]:
+        """The live tensors to fill, each once."""
+        return list({id(key.value): (source, key.value) for key, source in self._in_place}.values())
+
+    def apply(self) -> None:
+        """Parameters and buffers were filled in place. The module is called if it has more to do than copy them."""
+        for index, part in enumerate(self._parts):
+            filled = {key.raw_name: key.value for key, _ in self._in_place if key.part == index}
+            replaced = {key.raw_name: value for key, value in self._replaced if key.part == index}
+            others = {id(tensor) for tensor in filled.values() if not isinstance(tensor, nn.Parameter)}
+            computed = others and not others <= set(map(id, part.buffers()))
+            if replaced or computed or any(map(_loads_itself, part.modules())):
+                state = OrderedDict(filled | replaced)
+                # Without their versions, modules would convert what they take for an older one's state.
+                state._metadata = getattr(part.state_dict(), "_metadata", None)  # type: ignore[attr-defined]
+                part.load_state_dict(state, strict=False)
+
+    def _match(self, key: ModelKey) -> None:
+        if is_dense(key.value) and key.value.device.type == "meta":
+            raise ConfigError(
+                f"{key.name} is on the meta device, so nothing can be loaded into it. Call to_empty() first."
+            )
+        catalog = self._catalog
+        tie = [catalog.prefix + name for name in self.tied.get(key.name, ()) if catalog.prefix + name in catalog.model]
+        source = catalog.prefix + key.name
+        if source not in catalog.model and not tie:
+            self.missing.append(key.name)
+        elif is_dense(key.value) and (isinstance(key.value, DTensor) or not key.name.endswith(EXTRA_STATE)):
+            self._match_tensor(key, source if source in catalog.model else tie[0], tie)
+        else:
+            self._match_value(key, catalog.read_model_value(source if source in catalog.model else tie[0]))
+
+    def _match_tensor(self, key: ModelKey, source: str, tie: list[str]) -> None:
+        entry = self._catalog.entries.get(source) or Entry(Role.MODEL, None, (), ())
+        if id(key.value) in self._placeholders and entry.dtype == key.value.dtype and entry.shape != key.value.shape:
+            self._replaced.append((key, self._catalog.stored.read(source)))
+        elif problem := misfit(entry, key.value):
+            self.mismatched[key.name] = problem
+        elif tie and self._differ(source, tie[0]):
+            self.mismatched[key.name] = f"tied to {tie[0]} here, and different from it in the checkpoint"
+        else:
+            self._in_place.append((key, source))
+            if entry.dtype != key.value.dtype:
+                self.cast.append(key.name)
+
+    def _match_value(self, key: ModelKey, value: Any) -> None:
+        """A module decides for itself what its extra state may be. A sparse buffer has a shape to keep."""
+        if isinstance(key.value, torch.Tensor) and not key.name.endswith(EXTRA_STATE):
+            ours, theirs = _form(key.value), _form(value)
+            if ours != theirs:
+                self.mismatched[key.name] = f"{ours} here, {theirs} in the checkpoint"
+                return
+        elif isinstance(key.value, torch.Tensor) and isinstance(value, torch.Tensor):
+            value = value.to(key.value.device)
+        self._replaced.append((key, value))
+
+    def _differ(self, name: str, other: str) -> bool:
+        """Whether two names of a tie have different values, so that one would be lost or the copies would drift."""
+        stored = self._catalog.stored
+        one, two = stored.contents.entries[name], stored.contents.entries[other]
+        if one.chunks == two.chunks or any(name in tie and other in tie for tie in stored.contents.ties):
+            return False
+        if (one.dtype, one.shape) != (two.dtype, two.shape):
+            return True
+        return block_checksums(stored.read(name)) != block_checksums(stored.read(other))
+
+
+def tied_names(keys: Sequence[ModelKey], layout: Layout | None) -> dict[str, tuple[str, ...]]:
+    """For each tied name, all the names of its tie."""
+    by_tensor: dict[int, list[str]] = {}
+    for key in keys:
+        if is_dense(key.value):
+            by_tensor.setdefault(id(key.value), []).append(key.name)
+    ties = [*(tuple(names) for names in by_tensor.values() if len(names) > 1), *(layout.ties if layout else ())]
+    return {name: tie for tie in ties for name in tie}
+
+
+def misfit(entry: Entry, value: Any) -> str | None:
+    """Why ``entry`` cannot be loaded into ``value``. Only floating-point types are converted."""
+    if not is_dense(value):
+        return None
+    if entry.dtype is None:
+        return "a tensor here, and none in the checkpoint"
+    if entry.shape != value.shape:
+        return f"{list(value.shape)} here, {list(entry.shape)} in the checkpoint"
+    if entry.dtype != value.dtype and not (entry.dtype.is_floating_point and value.dtype.is_floating_point):
+        return f"{value.dtype} here, {entry.dtype} in the checkpoint"
+    return None
+
+
+def _loads_itself(module: nn.Module) -> bool:
+    overrides = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return overrides or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
+def _placeholders(parts: Sequence[nn.Module]) -> set[int]:
+    """The ``id`` of each buffer that its module may resize at a load, as quantization's observers do."""
+    owners = (module for part in parts for module in part.modules() if _loads_itself(module))
+    buffers = (buffer for owner in owners for buffer in owner.buffers(recurse=False))
+    return {id(buffer) for buffer in buffers if type(buffer) is torch.Tensor and buffer.numel() <= 1}
+
+
+def _form(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return f"a {type(value).__name__}"
+    return f"{value.layout} {'float' if value.is_floating_point() else value.dtype} {list(value.shape)}"

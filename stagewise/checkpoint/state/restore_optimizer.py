@@ -1,0 +1,172 @@
+"""Optimizer state follows the parameter's name, whatever optimizer or group the parameter is in now.
+
+State is put straight into ``optimizer.state``. DCP's helpers would first take a step to create it,
+and ``load_state_dict`` would cast all of it to the parameter's dtype.
+"""
+
+import copy
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn, optim
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import empty as empty_dtensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from stagewise.checkpoint.format.index import STATE_PREFIX, Entry
+from stagewise.checkpoint.format.keys import Catalog
+from stagewise.checkpoint.format.values import is_simple
+from stagewise.checkpoint.state.fingerprint import fingerprint
+from stagewise.checkpoint.state.items import NOT_HYPERPARAMETERS, OPTIMIZER_WIDE, is_dense, keys_by_parameter
+from stagewise.checkpoint.state.optimizers import require_visible_state, state_holder
+from stagewise.errors import ConfigError
+from stagewise.names import summarize_names
+
+logger = logging.getLogger("stagewise")
+
+IMPLEMENTATION_SWITCHES = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
+"""These say how this machine computes a step, or whether it is Adam's or AdamW's, so the live ones stay."""
+
+_NOT_RESTORED = frozenset((*IMPLEMENTATION_SWITCHES, *NOT_HYPERPARAMETERS))
+_TELLING_SLOT: dict[type, str] = {
+    **dict.fromkeys((optim.Adam, optim.AdamW, optim.RAdam), "exp_avg_sq"),
+    optim.Adamax: "exp_inf",
+    optim.NAdam: "mu_product",
+}
+"""For the algorithms whose settings do not tell them apart."""
+
+
+class OptimizerRestore:
+    """What one rank's optimizers take from a checkpoint. Nothing changes before ``apply`` or a read."""
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        parts: Sequence[nn.Module],
+        catalog: Catalog,
+        tied: dict[str, tuple[str, ...]],
+        unloaded: set[str],
+    ) -> None:
+        self._catalog = catalog
+        self._tied = tied
+        self._values: dict[object, Any] = {}
+        self._groups: list[tuple[Optimizer, dict[str, Any], list[tuple[torch.Tensor, str]]]] = []
+        self._states: list[tuple[Optimizer, torch.Tensor, dict[str, Any]]] = []
+        self._new_settings: list[tuple[Optimizer, dict[str, Any], dict[str, Any]]] = []
+        self.fresh: list[str] = []
+        """Parameters that no optimizer trained when the checkpoint was saved."""
+        self.mismatched: dict[str, str] = {}
+        keys = keys_by_parameter(parts) if optimizers else {}
+        self.known = {STATE_PREFIX + key.name for names in keys.values() for key in names}
+        """The optimizer state that this rank accounts for."""
+        for optimizer in optimizers:
+            require_visible_state(optimizer)
+            holder = state_holder(optimizer)
+            for group in optimizer.param_groups:
+                if any(id(parameter) not in keys for parameter in group["params"]):
+                    raise ConfigError(
+                        "the optimizer has parameters that the model does not, so their state cannot be found. "
+                        "Pass every module that it trains, and build it after splitting, sharding and to_empty()."
+                    )
+                named = [(parameter, keys[id(parameter)][0].name) for parameter in group["params"]]
+                found = [(p, self._source(holder, name)) for p, name in named if name not in unloaded]
+                self._groups.append((holder, group, [(p, source) for p, source in found if source is not None]))
+
+    def read_values(self) -> list[tuple[str, torch.Tensor]]:
+        """Read all that is no tensor, and return the tensors still to fill."""
+        entries, tensors = self._catalog.entries, []
+        for holder, group, members in self._groups:
+            stepped_here = {id(parameter) for own in holder.param_groups for parameter in own["params"]}
+            for parameter, source in (member for member in members if id(member[0]) in stepped_here):
+                state, live, weight = {}, holder.state.get(parameter, {}), entries.get(self._catalog.prefix + source)
+                for slot, name in self._catalog.slots.get(source, {}).items():
+                    if entries[name].dtype is None:
+                        state[slot] = _on_device(self._read(name), parameter.device)
+                    else:
+                        state[slot] = _tensor_for(entries[name], weight, slot, live.get(slot), parameter, group)
+                        tensors.append((name, state[slot]))
+                self._states.append((holder, parameter, state))
+            self._new_settings.append((holder, group, self._group_settings([source for _, source in members])))
+        return tensors
+
+    def apply(self) -> None:
+        for holder, parameter, state in self._states:
+            if state:
+                holder.state[parameter] = state
+            else:
+                holder.state.pop(parameter, None)
+        for holder, group, settings in self._new_settings:
+            holder.state.update(settings.pop(OPTIMIZER_WIDE, {}))
+            for key, value in settings.items():
+                if is_dense(group.get(key)):  # A captured graph holds on to a tensor LR.
+                    group[key].copy_(torch.as_tensor(value, dtype=group[key].dtype))
+                else:
+                    group[key] = value.item() if is_dense(value) and isinstance(group.get(key), float) else value
+
+    def _source(self, holder: Optimizer, name: str) -> str | None:
+        """The name under which a parameter's state was saved: empty if there is none, ``None`` if it does not fit."""
+        slots, settings = self._catalog.slots, self._catalog.settings
+        names = (name, *self._tied.get(name, ()))
+        source = next((found for table in (slots, settings) for found in names if found in table), "")
+        if not source:
+            self.fresh.append(name)
+        saved, ours = settings.get(source, {}).keys() - _NOT_RESTORED, holder.defaults.keys() - _NOT_RESTORED
+        # A newer torch or a scheduler adds settings on one side. Another algorithm differs on both.
+        theirs = saved - ours - {"initial_lr"} if ours - saved else set()
+        telling = _TELLING_SLOT.get(type(holder))
+        if not theirs and telling and source in slots and telling not in slots[source]:
+            theirs = set(slots[source])
+        if theirs:
+            self.mismatched[STATE_PREFIX + name] = (
+                f"{type(holder).__name__} here, an optimizer with {', '.join(sorted(theirs))} in the checkpoint"
+            )
+        return None if theirs else source
+
+    def _group_settings(self, sources: list[str]) -> dict[str, Any]:
+        places: dict[str, dict[object, str]] = {}
+        for source in sources:
+            for key, name in self._catalog.settings.get(source, {}).items():
+                if key not in _NOT_RESTORED:
+                    places.setdefault(key, {})[self._catalog.entries[name].chunks] = name
+        found = {key: [self._read(name) for name in names.values()] for key, names in places.items()}
+        if split := [key for key, values in found.items() if len(set(map(fingerprint, values))) > 1]:
+            logger.warning(
+                "%s share a parameter group now, but were saved with different %s. The group keeps its own.",
+                summarize_names(filter(None, sources)),
+                ", ".join(split),
+            )
+        return {key: values[0] for key, values in found.items() if key not in split}
+
+    def _read(self, name: str) -> Any:
+        """Equal values share their bytes, so each is read once for all parameters."""
+        chunks = self._catalog.entries[name].chunks
+        if chunks not in self._values:
+            self._values[chunks] = self._catalog.stored.read(name)
+        value = self._values[chunks]
+        return value if is_simple(value) else copy.deepcopy(value)
+
+
+def _on_device(value: Any, device: torch.device) -> Any:
+    return value if device.type == "cpu" else tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+
+
+def _tensor_for(
+    entry: Entry, weight: Entry | None, slot: str, live: Any, parameter: torch.Tensor, group: dict[str, Any]
+) -> torch.Tensor:
+    """The tensor that one slot is read into: the live one if it fits, else a new one where torch would put it."""
+    like_weight = slot != "step" and (bool(entry.shape) or not parameter.shape)
+    # A moment that had its weight's dtype keeps having it. One that was kept wider or narrower stays as it was.
+    dtype = parameter.dtype if like_weight and weight and entry.dtype == weight.dtype else entry.dtype
+    if is_dense(live) and live.shape == entry.shape and live.dtype in (dtype, entry.dtype):
+        return live
+    if slot == "step":
+        on_device = group.get("fused") or group.get("capturable")
+        return torch.empty(entry.shape, dtype=dtype, device=parameter.device if on_device else "cpu")
+    if entry.shape == parameter.shape:
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    if isinstance(parameter, DTensor) and entry.shape:
+        return empty_dtensor(*entry.shape, dtype=dtype, device_mesh=parameter.device_mesh)
+    return torch.empty(entry.shape, dtype=dtype, device=parameter.device)

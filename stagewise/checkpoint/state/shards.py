@@ -1,0 +1,90 @@
+"""What a rank holds, as plain data that is cheap to send and to compare."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint.utils import find_state_dict_object
+from torch.distributed.tensor import DTensor
+
+from stagewise.checkpoint.format.index import Shape
+from stagewise.checkpoint.state.items import MODEL_KINDS, Item, Kind, is_dense
+from stagewise.errors import ConfigError
+
+
+class Claim(NamedTuple):
+    """One rank's statement that it holds a value, or one shard of a tensor."""
+
+    name: str
+    kind: Kind
+    part: int = 0
+    dtype: torch.dtype | None = None
+    shape: Shape = ()
+    offsets: Shape = ()
+    sizes: Shape = ()
+    parameter: str = ""
+    path: tuple[str | int, ...] = ()
+    on_host: bool = True
+    twin_of: str = ""
+    """The model key under which this rank has already claimed the very same tensor."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.sizes) * self.dtype.itemsize if self.dtype else 0
+
+
+class Piece(NamedTuple):
+    """A claim with the local value that it stands for."""
+
+    claim: Claim
+    value: Any
+    item: Item
+
+
+@torch.no_grad()
+def take_stock(items: Iterable[Item]) -> list[Piece]:
+    """Cut items into the pieces that this rank holds."""
+    pieces = []
+    first_name: dict[int, str] = {}
+    known_offsets: dict[object, list[Shape]] = {}
+    for item in items:
+        name, kind, value, part, path, parameter, _ = item
+        if not is_dense(value):
+            pieces.append(Piece(Claim(name, kind, part, None, (), (), (), parameter, path), value, item))
+            continue
+        twin_of = ""
+        if kind in MODEL_KINDS:
+            twin_of = first_name.get(id(value), "")
+            first_name.setdefault(id(value), name)
+        for offsets, local in local_shards(name, value, known_offsets):
+            if local.is_meta:
+                raise ConfigError(f"{name} is on the meta device and has no values. Call to_empty() and initialize it.")
+            box = tuple(value.shape), offsets, tuple(local.shape)
+            claim = Claim(name, kind, part, value.dtype, *box, parameter, path, local.is_cpu, twin_of)
+            pieces.append(Piece(claim, local, item))
+    return pieces
+
+
+def local_shards(name: str, tensor: torch.Tensor, known: dict[object, list[Shape]]) -> list[tuple[Shape, torch.Tensor]]:
+    """Working out where a shard lies is slow, so ``known`` keeps the answer for tensors that are sharded alike."""
+    if type(tensor) in (torch.Tensor, nn.Parameter):
+        return [((0,) * tensor.ndim, tensor)]
+    if not isinstance(tensor, DTensor):
+        return _shards_as_dcp_sees_them(tensor)
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ConfigError(f"{name} is a partial sum on each rank. Call redistribute() to reduce it first.")
+    local = tensor.to_local()
+    if hasattr(local, "__create_write_items__"):  # It may hold several shards.
+        return _shards_as_dcp_sees_them(tensor)
+    sharding = tensor.device_mesh, tensor.placements, tensor.shape
+    if sharding not in known:
+        known[sharding] = [offsets for offsets, _ in _shards_as_dcp_sees_them(tensor)]
+    return [(offsets, local) for offsets in known[sharding]]
+
+
+def _shards_as_dcp_sees_them(tensor: torch.Tensor) -> list[tuple[Shape, torch.Tensor]]:
+    indexes = [item.index for item in create_default_local_save_plan({"": tensor}, False).items]
+    return [(tuple(index.offset or ()), find_state_dict_object({"": tensor}, index)) for index in indexes]

@@ -1,0 +1,196 @@
+import json
+
+import fsspec
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import stagewise
+from stagewise.errors import ConfigError, CorruptCheckpointError, IncompleteCheckpointError
+from stagewise.tools.model_config import read_model_config
+from stagewise.tools.reference import Reference
+from stagewise.tools.verify import verify_checkpoint
+from tests.unit.tools.samples import assert_same, flip_a_bit_of, stock_read, stock_save
+from torchtitan.stagewise.huggingface import export_to_hf, import_from_hf, load_hf_weights, model_from_hf
+from torchtitan.stagewise.models.registry import model_from_record, model_record
+
+TOKENS = torch.arange(48).reshape(2, 24)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "norm_topk_prob": True}
+MODELS = {
+    "tied llama": ("llama", {"tie_word_embeddings": True}),
+    "llama 3.1": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "tied qwen3": ("qwen3", {"head_dim": 8, "tie_word_embeddings": True}),
+}
+
+
+def ours(folder):
+    name, args = model_from_hf(folder)
+    spec, args = model_from_record(model_record(name, "pretrained", args))
+    return spec.model_cls(args), spec, args
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    weights = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    change(weights)
+    save_file(weights, folder / "model.safetensors")
+
+
+def reloaded(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_model_computes_the_same_after_import_and_is_the_same_after_export(pretrained, tmp_path, kind):
+    original = pretrained(MODELS[kind][0], **MODELS[kind][1])
+    import_from_hf(tmp_path / "hf", tmp_path / "step")
+    model = ours(tmp_path / "hf")[0]
+    model.load_state_dict(stock_read(tmp_path / "step"))
+    torch.testing.assert_close(model(TOKENS), original(TOKENS).logits, rtol=0, atol=1e-4)
+    export_to_hf(tmp_path / "step", tmp_path / "out", shard_bytes=6000)
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) > 2
+    assert_same(reloaded(tmp_path / "out").state_dict(), original.state_dict())
+    assert torch.equal(reloaded(tmp_path / "out")(TOKENS).logits, original(TOKENS).logits)
+    against = Reference.from_config(read_model_config(tmp_path / "hf"))
+    for checkpoint in (tmp_path / "step", stock_save(original.state_dict(), tmp_path / "stock")):
+        result = verify_checkpoint(checkpoint, against)
+        assert result.ok and "names and shapes" in result.checked[-1]
+
+
+def test_experts_are_stacked_on_import_and_split_on_export(pretrained, tmp_path, monkeypatch):
+    original = pretrained("qwen3_moe", **EXPERTS)
+    import_from_hf(tmp_path / "hf", tmp_path / "step")
+    model = ours(tmp_path / "hf")[0]
+    model.load_state_dict(stock_read(tmp_path / "step"))
+    # On the CPU, histc takes no integers, and upstream's grouped product computes in bfloat16.
+    histc = torch.histc
+    monkeypatch.setattr(torch, "histc", lambda values, **bins: histc(values.double(), **bins).to(values.dtype))
+    for layer in model.layers.values():
+        layer.moe.experts.use_grouped_mm = False
+    torch.testing.assert_close(model(TOKENS), original(TOKENS).logits, rtol=0, atol=1e-4)
+    export_to_hf(tmp_path / "step", tmp_path / "out")
+    assert torch.equal(reloaded(tmp_path / "out")(TOKENS).logits, original(TOKENS).logits)
+
+
+def test_each_stage_loads_its_own_weights_and_its_copy_of_a_tie(pretrained, tmp_path):
+    original = pretrained(tie_word_embeddings=True)
+    hidden = TOKENS
+    for rank in (0, 1):
+        model, spec, args = ours(tmp_path / "hf")
+        layout = stagewise.plan_stages(model, 2)
+        (part,) = stagewise.split_model(model, layout, rank, forward="own")
+        load_hf_weights([checkpoint_wrapper(part)], layout, spec, args, tmp_path / "hf", False)
+        hidden = part(hidden)
+    torch.testing.assert_close(hidden, original(TOKENS).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda weights: weights.pop("model.norm.weight"), "lacks model.norm.weight"),
+        (lambda weights: weights.update({"score.weight": torch.ones(1)}), "has no score.weight"),
+        (lambda weights: weights.update({"model.norm.weight": torch.ones(1)}), r"is \[1\], not \[16\]"),
+        (lambda weights: weights.update({"lm_head.weight": torch.ones(64, 16)}), "holds different values"),
+    ],
+)
+def test_weights_that_are_not_the_models_are_refused(pretrained, tmp_path, change, named):
+    pretrained(tie_word_embeddings=True)
+    edit_weights(tmp_path / "hf", change)
+    with pytest.raises(IncompleteCheckpointError, match=named):
+        import_from_hf(tmp_path / "hf", tmp_path / "step")
+    assert not (tmp_path / "step").exists()
+
+
+def test_a_cut_shard_is_named(pretrained, tmp_path):
+    pretrained()
+    shard = max((tmp_path / "hf").glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    with pytest.raises(CorruptCheckpointError, match=shard.name):
+        import_from_hf(tmp_path / "hf", tmp_path / "step")
+
+
+def test_float8_blocks_are_scaled_on_request(pretrained, tmp_path):
+    pretrained()
+    name, scales = "model.layers.0.mlp.up_proj.weight", torch.rand(3, 2)
+    small = torch.randn(22, 16).to(torch.float8_e4m3fn)
+    edit_weights(tmp_path / "hf", lambda weights: weights.update({name: small, f"{name}_scale_inv": scales}))
+    edit_config(tmp_path / "hf", quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
+    model, spec, args = ours(tmp_path / "hf")
+    job = [model], stagewise.plan_stages(model, 1), spec, args, tmp_path / "hf"
+    with pytest.raises(ConfigError, match="initial_load_in_hf_quantized"):
+        load_hf_weights(*job, False)
+    load_hf_weights(*job, True)
+    assert torch.equal(model.layers["0"].feed_forward.w3.weight, small.float() * scales.kron(torch.ones(8, 8))[:22])
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"head_dim": 8}, "heads of size 8"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "yarn"),
+        ({"model_type": "mistral", "sliding_window": 8}, "sliding-window"),
+        ({"hidden_size": "16"}, "positive whole number"),
+    ],
+)
+def test_a_model_that_we_would_compute_wrongly_is_refused(pretrained, tmp_path, changes, named):
+    pretrained()
+    edit_config(tmp_path / "hf", **changes)
+    with pytest.raises(ConfigError, match=named):
+        model_from_hf(tmp_path / "hf")
+
+
+def test_a_config_is_read_as_editors_and_older_versions_write_it(pretrained, tmp_path):
+    pretrained(rope_parameters=LLAMA3_ROPE)
+    expected = model_from_hf(tmp_path / "hf")
+    edit_config(tmp_path / "hf", rope_parameters=None, rope_scaling=LLAMA3_ROPE, hidden_size=16.0, eos_token_id=[2.0])
+    (tmp_path / "other.json").write_text((tmp_path / "hf" / "config.json").read_text(), encoding="utf-8-sig")
+    assert model_from_hf(tmp_path / "other.json") == expected
+
+
+def test_a_checkpoint_from_elsewhere_is_exported_with_a_config(pretrained, tmp_path):
+    original = pretrained()
+    stock_save({"model": original.state_dict()}, tmp_path / "step")
+    with pytest.raises(ConfigError, match="--config"):
+        export_to_hf(tmp_path / "step", tmp_path / "out")
+    export_to_hf(tmp_path / "step", tmp_path / "out", config=tmp_path / "hf" / "config.json", dtype=torch.bfloat16)
+    assert_same(reloaded(tmp_path / "out").state_dict(), original.bfloat16().state_dict())
+    edit_config(tmp_path / "hf", num_hidden_layers=4)
+    with pytest.raises(IncompleteCheckpointError, match=r"layers\.\{2\.\.3\}"):
+        export_to_hf(tmp_path / "step", tmp_path / "half", config=tmp_path / "hf")
+
+
+def test_a_failed_export_leaves_nothing(pretrained, tmp_path):
+    original = pretrained()
+    import_from_hf(tmp_path / "hf", tmp_path / "step")
+    flip_a_bit_of(original.lm_head.weight, tmp_path / "step")
+    with pytest.raises(CorruptCheckpointError):
+        export_to_hf(tmp_path / "step", tmp_path / "out", shard_bytes=6000)
+    assert not (tmp_path / "out").exists()
+
+
+def test_both_directions_work_on_urls(pretrained, tmp_path):
+    original, memory, url = pretrained(), fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    memory.put(str(tmp_path / "hf"), f"{url}/hf", recursive=True)
+    import_from_hf(f"{url}/hf", f"{url}/step")
+    export_to_hf(f"{url}/step", f"{url}/out")
+    memory.get(f"{url}/out", str(tmp_path / "out"), recursive=True)
+    assert_same(reloaded(tmp_path / "out").state_dict(), original.state_dict())

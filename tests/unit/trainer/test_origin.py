@@ -1,0 +1,36 @@
+import pytest
+import transformers
+
+from torchtitan.stagewise.config import load_config
+from torchtitan.stagewise.huggingface import details_of_hf
+from torchtitan.stagewise.models.registry import model_record, resolve_model
+from torchtitan.stagewise.state.config_changes import differences
+
+LLAMA_3_1_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+@pytest.mark.parametrize(("rope", "expected"), [(LLAMA_3_1_ROPE, []), ({}, ["scaling_factor was 1.0 and is 8.0."])])
+def test_the_8b_flavor_is_llama_3_1_and_differs_from_llama_3_in_its_rope_scaling(tmp_path, rope, expected):
+    transformers.LlamaConfig(
+        vocab_size=128256,
+        intermediate_size=14336,
+        num_key_value_heads=8,
+        rms_norm_eps=1e-5,
+        max_position_embeddings=131072,
+        rope_parameters={"rope_theta": 500000.0, **rope},
+    ).save_pretrained(tmp_path)
+    job = {"model": model_record("llama3", "8B", resolve_model(load_config(["--model.flavor", "8B"]))[1])}
+    assert [text.partition(": ")[2] for text in differences(details_of_hf(tmp_path), job)] == expected
+
+
+def test_another_tokenizer_is_named_if_both_sides_record_theirs():
+    origin = {"tokenizer": ["old/tokenizer.json"], "tokenizer_fingerprint": "a"}
+    [warning] = differences(origin, {"tokenizer_fingerprint": "b"})
+    assert "old/tokenizer.json" in warning
+    assert not [*differences(origin, origin), *differences({}, origin), *differences(origin, {})]

@@ -1,0 +1,5 @@
+"""Starting a job: the checks before it, torchrun's agent, and each rank's entry and log."""
+
+from torchtitan.stagewise.launch.agent import main, run
+
+__all__ = ["main", "run"]

@@ -1,0 +1,1 @@
+"""Which model a job trains, and its initial weights."""

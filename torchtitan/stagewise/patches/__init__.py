@@ -1,0 +1,1 @@
+"""Every change that Stagewise makes to upstream's code."""

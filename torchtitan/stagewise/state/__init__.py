@@ -1,0 +1,1 @@
+"""What a job saves, resumes and reports."""

@@ -1,0 +1,192 @@
+"""The ``[checkpoint]`` section of a job, carried out with the library's ``Checkpointer``."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torchtitan.config import TORCH_DTYPE_MAP
+
+from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.load.loader import LoadReport, load_on
+from stagewise.checkpoint.run.checkpointer import Checkpointer
+from stagewise.checkpoint.run.schedule import SaveSchedule
+from stagewise.checkpoint.state.items import Item, collect
+from stagewise.errors import ConfigError
+from stagewise.names import printable
+from stagewise.tools.model_config import CONFIG_FILE
+from torchtitan.stagewise.state.config_changes import differences
+from torchtitan.stagewise.state.job_state import JobState
+
+if TYPE_CHECKING:
+    from torchtitan.stagewise.trainer import StagewiseTrainer
+
+logger = logging.getLogger("stagewise")
+
+_ALL_BUT_WEIGHTS = ("optimizer", "extra", "per_rank")
+
+
+class JobCheckpoints:
+    """Takes the place of upstream's ``CheckpointManager`` in the training loop."""
+
+    def __init__(self, trainer: "StagewiseTrainer") -> None:
+        self._trainer = trainer
+        self._settings = settings = trainer.job_config.checkpoint
+        self._state = JobState(trainer)
+        self.saves = settings.enable and not settings.load_only
+        self._blocked: tuple[int, float] | None = None
+        self.told_to_stop = False
+        timeout = timedelta(seconds=settings.timeout_seconds)
+        with contextlib.ExitStack() as resources:
+            self._ranks = resources.enter_context(Ranks.on_new_group(timeout))
+            self._schedule = resources.enter_context(
+                SaveSchedule(settings.interval, settings.interval_seconds, timeout=timeout)
+            )
+            in_url = "://" in settings.folder
+            self._checkpointer = resources.enter_context(
+                Checkpointer(
+                    settings.folder if in_url else os.path.join(trainer.job_config.job.dump_folder, settings.folder),
+                    model=trainer.model_parts,
+                    optimizer=trainer.optimizers,
+                    layout=trainer.assembly.layout,
+                    keep=settings.keep_latest_k,
+                    background=settings.async_mode != "disabled",
+                    read_only=not self.saves,
+                    degrees=self._state.degrees,
+                    link_frozen=settings.link_frozen,
+                    timeout=timeout,
+                    on_saved=trainer.metrics_processor.log_save,
+                )
+            )
+            self._checkpointer.audit()
+            self._resources = resources.pop_all()
+
+    def load(self, step: int = -1) -> None:
+        """Resume from the job's folder or, if that has no checkpoint, start from the initial one."""
+        settings, trainer = self._settings, self._trainer
+        wants_initial = settings.initial_load_path or settings.initial_load_in_hf
+        excluded = set(settings.exclude_from_loading)
+        if not settings.enable:
+            if wants_initial:
+                logger.warning("checkpoint.enable is off, so the initial checkpoint is not loaded.")
+        elif report := self._checkpointer.resume(
+            None if step == -1 else step, exclude=excluded & {"model", "optimizer"}
+        ):
+            if wants_initial:
+                logger.info("The job's own folder has a checkpoint, so the initial one is not used.")
+            self._go_on_from(report, excluded)
+            if self.saves and settings.last_save_in_hf and report.step == trainer.job_config.training.steps:
+                self._make_up_export(report.step)
+        elif settings.initial_load_in_hf:
+            self._load_from_hf(settings.initial_load_path or trainer.job_config.model.hf_assets_path)
+        elif settings.initial_load_path:
+            self._load_initial(settings.initial_load_path, excluded)
+        else:
+            logger.info("No checkpoint in %s: starting from scratch.", self._checkpointer.folder.store)
+        trainer.metrics_processor.start(trainer.step, trainer.device, trainer.assembly.layout.stages[-1].rank)
+
+    def save(self, curr_step: int, last_step: bool = False) -> None:
+        """Called after every step."""
+        self._checkpointer.raise_if_failed()
+        decision = self._schedule.decide(curr_step)
+        self.told_to_stop = decision.stop and not last_step
+        first = curr_step == 1 and self._settings.enable_first_step_checkpoint
+        if not self.saves or not (decision.save or last_step or first):
+            return
+        self._trainer.require_finite_step()
+        started = time.monotonic()
+        if last_step and (self._settings.last_save_model_only or curr_step == 0):
+            self._save_weights(curr_step)
+        else:
+            shared, own = self._state.capture()
+            self._checkpointer.save(curr_step, extra=shared, per_rank=own, details=self._trainer.details)
+        self._blocked = curr_step, time.monotonic() - started
+
+    def maybe_wait_for_staging(self) -> None:
+        """Called before every optimizer step."""
+        started = time.monotonic()
+        self._checkpointer.wait_for_snapshot()
+        if self._blocked:
+            (step, seconds), self._blocked = self._blocked, None
+            self._trainer.metrics_processor.log_blocked(step, seconds + time.monotonic() - started)
+
+    def finish(self) -> None:
+        """Wait until the last save is committed and every rank is done."""
+        self._checkpointer.wait()
+        self._ranks.highest(0)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _go_on_from(self, report: LoadReport, excluded: set[str]) -> None:
+        self._state.restore(report, excluded)
+        trainer = self._trainer
+        what = "" if report.has_optimizer else ", weights only,"
+        change = self._state.describe_change(report)
+        logger.info(
+            "Resumed step %d%s from %s in %.2f s (%s).", trainer.step, what, report.path, report.seconds, change
+        )
+        self._warn_of_differences(report.details)
+
+    def _warn_of_differences(self, origin: Mapping[str, Any]) -> None:
+        for difference in differences(origin, self._trainer.details):
+            logger.warning("%s", printable(difference))
+
+    def _load_initial(self, path: str, excluded: set[str]) -> None:
+        trainer, weights_only = self._trainer, self._settings.initial_load_model_only
+        state = trainer.model_parts, trainer.optimizers, trainer.assembly.layout
+        unread = _ALL_BUT_WEIGHTS if weights_only else excluded & {"model", "optimizer"}
+        report = load_on(self._ranks, path, *state, unread, strict=True, need_optimizer=False)
+        if weights_only:
+            logger.info("Loaded weights only from %s: the optimizer, schedule and data start afresh.", report.path)
+            self._warn_of_differences(report.details)
+        else:
+            self._go_on_from(report, excluded)
+
+    def _load_from_hf(self, source: str) -> None:
+        from torchtitan.stagewise.huggingface import details_of_hf, load_hf_weights
+
+        trainer = self._trainer
+        model = trainer.model_parts, trainer.assembly.layout, trainer.model_spec, trainer.model_args
+        self._ranks.each(lambda: load_hf_weights(*model, source, self._settings.initial_load_in_hf_quantized))
+        logger.info("Loaded weights only from %s: the optimizer, schedule and data start afresh.", source)
+        try:
+            self._warn_of_differences(self._ranks.on_first(lambda: details_of_hf(source)))
+        except ConfigError as error:
+            logger.warning("The model's settings cannot be compared with those of its weights: %s", error)
+
+    def _save_weights(self, step: int) -> None:
+        dtype = TORCH_DTYPE_MAP[self._settings.export_dtype]
+        converted = step and dtype != torch.float32
+
+        def weights() -> list[Item]:
+            items = collect(self._trainer.model_parts, None, None, None, self._ranks.rank)
+            return [_as_dtype(item, dtype) for item in items] if converted else items
+
+        self._checkpointer.save_items(step, weights, self._trainer.details)
+        self._checkpointer.wait()
+        if self._settings.last_save_in_hf:
+            self._export(step)
+
+    def _make_up_export(self, step: int) -> None:
+        """The export follows the commit, so a job may have died between the two. Its config is written last."""
+        if not self._ranks.on_first(lambda: self._checkpointer.folder.step(step).size(CONFIG_FILE)):
+            self._export(step)
+
+    def _export(self, step: int) -> None:
+        from torchtitan.stagewise.huggingface import export_to_hf
+
+        folder = self._checkpointer.folder.step(step)
+        written = self._ranks.on_first(lambda: export_to_hf(folder, folder))
+        logger.info("Wrote the weights to %s in Hugging Face's format too.", folder)
+        for note in written.notes:
+            logger.warning("%s", note)
+
+
+def _as_dtype(item: Item, dtype: torch.dtype) -> Item:
+    floating = isinstance(item.value, torch.Tensor) and item.value.is_floating_point()
+    return item._replace(value=item.value.detach().to(dtype)) if floating else item

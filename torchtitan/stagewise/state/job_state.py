@@ -1,0 +1,126 @@
+"""What a job saves besides weights and moments, and how a resume applies it under any layout."""
+
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from stagewise.checkpoint.load.loader import LoadReport
+from stagewise.checkpoint.state.items import NOT_HYPERPARAMETERS
+from torchtitan.stagewise.data import TrainingLoader
+from torchtitan.stagewise.models.seeds import random_state, reseed, restore_random_state
+
+if TYPE_CHECKING:
+    from torchtitan.stagewise.trainer import StagewiseTrainer
+
+logger = logging.getLogger("stagewise")
+
+_DEGREE_LABELS = {"pp": "PP", "tp": "TP", "dp_shard": "FSDP", "dp_replicate": "DDP", "cp": "CP", "ep": "EP"}
+_CONFIG_KEYS = {"initial_lr": "lr", "betas": "beta1, beta2", "eps": "eps", "weight_decay": "weight_decay"}
+
+
+class JobState:
+    def __init__(self, trainer: "StagewiseTrainer") -> None:
+        self._trainer = trainer
+        self.degrees = {name: getattr(trainer.parallel_dims, name) for name in _DEGREE_LABELS}
+        self._groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        self._configured = [{k: v for k, v in group.items() if k not in NOT_HYPERPARAMETERS} for group in self._groups]
+        self._derive_random_state()
+
+    def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The state that all ranks share, under upstream's keys, and this rank's own."""
+        trainer = self._trainer
+        shared = {
+            "train_state": {"step": trainer.step, "ntokens_seen": trainer.metrics_processor.tokens_seen},
+            "lr_scheduler": trainer.lr_schedulers.state_dict(),
+        }
+        own: dict[str, Any] = {"rng": random_state(trainer.device)}
+        # Only our loader's position is global. That of a custom train spec is one rank's.
+        (shared if isinstance(trainer.dataloader, TrainingLoader) else own)["dataloader"] = (
+            trainer.dataloader.state_dict()
+        )
+        return shared, own
+
+    def restore(self, report: LoadReport, excluded: set[str]) -> None:
+        """Go on from a loaded checkpoint. What a weights-only one lacks is worked out from its step."""
+        trainer, extra = self._trainer, report.extra
+        progress = extra.get("train_state", {})
+        step = int(progress.get("step", report.step or report.details.get("step", 0)))
+        tokens = int(progress.get("ntokens_seen", step * trainer.tokens_per_step))
+        if report.format_version is None and "ntokens_seen" in progress:  # Upstream saves one rank's count.
+            tokens *= extra.get("dataloader", {}).get("world_size", 1)
+        if "train_state" not in excluded:
+            trainer.step, trainer.metrics_processor.tokens_seen = step, tokens
+        schedule = extra.get("lr_scheduler", {})
+        self._apply_configured_hyperparameters()
+        if "lr_scheduler" not in excluded:
+            self._move_schedule(schedule.get("last_epoch", step), schedule)
+        if "dataloader" not in excluded and step:
+            self._restore_data(report, tokens)
+        same_layout = report.degrees == self.degrees and report.layout == trainer.assembly.layout
+        saved_rng = report.per_rank.get("rng", {}) if same_layout and "rng" not in excluded else {}
+        if not restore_random_state(saved_rng, trainer.device):
+            self._derive_random_state()
+
+    def describe_change(self, report: LoadReport) -> str:
+        """Such as "saved as PP=2, resumed as PP=4 x TP=2"."""
+        layout = self._trainer.assembly.layout
+        now = _describe(self.degrees, len(layout.stages))
+        if not report.degrees or report.layout is None:
+            return f"saved in an unrecorded layout, resumed as {now}"
+        then = _describe(report.degrees, len(report.layout.stages))
+        if then != now:
+            return f"saved as {then}, resumed as {now}"
+        return f"{now}, as saved" if report.layout.stages == layout.stages else f"{now}, with other stage boundaries"
+
+    def _derive_random_state(self) -> None:
+        # The ranks of one tensor-parallel group share a stream, as they compute parts of the same layers.
+        trainer = self._trainer
+        reseed(trainer.assembly.seed, trainer.step, dist.get_rank() // trainer.parallel_dims.tp)
+
+    def _apply_configured_hyperparameters(self) -> None:
+        """The config wins over the checkpoint."""
+        for key, name in _CONFIG_KEYS.items():
+            saved, configured = self._groups[0].get(key), self._configured[0].get(key)
+            if saved != configured:
+                logger.warning(
+                    "optimizer.%s changed from %s to %s. The new value takes effect.", name, saved, configured
+                )
+        for group, configured in zip(self._groups, self._configured, strict=True):
+            group.update(configured)
+
+    def _move_schedule(self, position: int, saved: Mapping[str, Any]) -> None:
+        """The position is the schedule's only state. The rate follows from it and the config."""
+        schedulers: list[Any] = list(self._trainer.lr_schedulers)
+        for scheduler in schedulers:
+            # Upstream's formula has no value past its last step, where a finished run under fewer steps would be.
+            last = self._trainer.job_config.lr_scheduler.total_steps or self._trainer.job_config.training.steps
+            rates = [
+                base * shape(min(position, last))
+                for base, shape in zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+            ]
+            scheduler.last_epoch, scheduler._step_count, scheduler._last_lr = position, position + 1, rates
+            for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
+        before, now = saved.get("_last_lr", [None])[0], self._groups[0]["lr"]
+        if before is not None and before != now:
+            logger.warning("The LR of the next step is %.3e under this config, and was %.3e as saved.", now, before)
+
+    def _restore_data(self, report: LoadReport, tokens: int) -> None:
+        loader = self._trainer.dataloader
+        if not isinstance(loader, TrainingLoader):
+            if "dataloader" not in report.per_rank:
+                logger.warning("The custom data loader has no saved position for this layout, and starts over.")
+            loader.load_state_dict(report.per_rank.get("dataloader", {}))
+        elif report.format_version is not None and "dataloader" in report.extra:
+            loader.load_state_dict(report.extra["dataloader"])
+        else:
+            samples = tokens // self._trainer.job_config.training.seq_len
+            logger.warning("The checkpoint has no Stagewise data position. Going on after %d samples.", samples)
+            loader.skip_to(samples)
+
+
+def _describe(degrees: Mapping[str, int], stages: int) -> str:
+    text = " x ".join(f"{label}={degrees[name]}" for name, label in _DEGREE_LABELS.items() if degrees.get(name, 1) > 1)
+    return (text or "one process") + (f" ({stages} stages)" if stages > degrees.get("pp", 1) else "")

@@ -1,0 +1,128 @@
+"""What a job reports at each step, on the first rank's console and in one unbroken TensorBoard run."""
+
+import dataclasses
+import logging
+import os
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.tensorboard import SummaryWriter
+from torchtitan.components.metrics import BaseLogger, LoggerContainer, MetricsProcessor, WandBLogger
+from torchtitan.distributed import ParallelDims
+
+from stagewise.checkpoint.save.saver import SaveReport
+from stagewise.errors import ConfigError
+from torchtitan.stagewise.config import JobConfig
+
+logger = logging.getLogger("stagewise")
+
+_GPU_ONLY = ("memory/", "mfu", "validation_metrics/memory/")
+
+
+class Metrics(MetricsProcessor):
+    """Upstream computes the figures. This brings the loss to every rank, and drops what a CPU does not have."""
+
+    def __init__(self, job_config: JobConfig, parallel_dims: ParallelDims, model_args: object = None) -> None:
+        unlogged = dataclasses.replace(job_config.metrics, enable_tensorboard=False, enable_wandb=False)
+        super().__init__(dataclasses.replace(job_config, metrics=unlogged), parallel_dims)
+        self._config = job_config
+        self._device = torch.device("cpu")
+        self._loss_rank = 0
+        self._sinks = LoggerContainer()
+        self.logger = _Relay(self._record)
+        self.tokens_seen = 0
+        """Over all ranks, since the run's first step."""
+
+    def start(self, step: int, device: torch.device, loss_rank: int) -> None:
+        """Open the logs of a run that goes on from ``step``. ``loss_rank`` is the last stage's pipeline rank."""
+        self._device, self._loss_rank = device, loss_rank
+        self.time_last_log = time.perf_counter()
+        settings = self._config.metrics
+        if dist.get_rank() and not settings.save_for_all_ranks:
+            return
+        folder = os.path.join(self._config.job.dump_folder, settings.save_tb_folder)
+        folder = os.path.join(folder, f"rank_{dist.get_rank()}") if settings.save_for_all_ranks else folder
+        if settings.enable_tensorboard:
+            self._sinks.add_logger(_TensorBoard(folder, step))
+        if settings.enable_wandb:
+            try:
+                self._sinks.add_logger(WandBLogger(folder, self._config))
+            except ImportError:
+                raise ConfigError(
+                    "metrics.enable_wandb needs the wandb package. Install it, or turn that off."
+                ) from None
+
+    def log(
+        self,
+        step: int,
+        global_avg_loss: float,
+        global_max_loss: float,
+        grad_norm: float,
+        extra_metrics: dict[str, Any] | None = None,
+    ) -> None:
+        average, highest = self._from_last_stage(global_avg_loss, global_max_loss)
+        super().log(step, average, highest, grad_norm, {**(extra_metrics or {}), "n_tokens_seen": self.tokens_seen})
+
+    def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None:
+        super().log_validation(self._from_last_stage(loss)[0], step, extra_metrics)
+
+    def log_save(self, step: int, report: SaveReport) -> None:
+        self._sinks.log({"checkpoint/save(s)": report.seconds, "checkpoint/bytes": sum(report.bytes_per_rank)}, step)
+
+    def log_blocked(self, step: int, seconds: float) -> None:
+        self._sinks.log({"checkpoint/blocked(s)": seconds}, step)
+
+    def close(self) -> None:
+        self._sinks.close()
+
+    def _record(self, metrics: dict[str, Any], step: int) -> None:
+        if self._device.type == "cpu":
+            metrics = {name: value for name, value in metrics.items() if not name.startswith(_GPU_ONLY)}
+        self._sinks.log(metrics, step)
+        logger.info("%s", self._console_line(metrics, step))
+
+    def _console_line(self, metrics: dict[str, Any], step: int) -> str:
+        color = self.color
+        if "validation_metrics/loss" in metrics:
+            return (
+                f"{color.yellow}validate step: {step:2}  loss: {metrics['validation_metrics/loss']:8.5f}{color.reset}"
+            )
+        line = (
+            f"{color.red}step: {step:2}  {color.green}loss: {metrics['loss_metrics/global_avg_loss']:8.5f}  "
+            f"{color.orange}grad_norm: {metrics['grad_norm']:7.4f}  {color.yellow}lr: {metrics['lr']:.2e}  "
+            f"{color.blue}tps: {round(metrics['throughput(tps)']):,}"
+        )
+        if "mfu(%)" in metrics:
+            line += f"  {color.turquoise}memory: {metrics['memory/max_reserved(GiB)']:5.2f}GiB"
+            line += f"  {color.cyan}tflops: {metrics['tflops']:,.2f}  {color.magenta}mfu: {metrics['mfu(%)']:.2f}%"
+        return line + color.reset
+
+    def _from_last_stage(self, *values: float) -> list[float]:
+        if not self.parallel_dims.pp_enabled:
+            return list(values)
+        shared = torch.tensor(values, dtype=torch.float64, device=self._device)
+        dist.broadcast(shared, group=self.parallel_dims.get_mesh("pp").get_group(), group_src=self._loss_rank)
+        return shared.tolist()
+
+
+class _Relay(BaseLogger):
+    def __init__(self, log: Any) -> None:
+        self.log = log  # type: ignore[method-assign]
+
+
+class _TensorBoard(BaseLogger):
+    """Every launch writes to the same run, and hides what an earlier one logged after the step that it resumed."""
+
+    def __init__(self, folder: str, resumed_step: int) -> None:
+        self._writer = SummaryWriter(folder, purge_step=resumed_step + 1)
+
+    def log(self, metrics: dict[str, Any], step: int) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        if any(name.startswith("checkpoint/") for name in metrics):
+            self._writer.flush()  # A crash then leaves no gap in the curves before the step that is resumed.
+
+    def close(self) -> None:
+        self._writer.close()
