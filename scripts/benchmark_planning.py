@@ -28,10 +28,10 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from stagewise import Layout, Stage
 from stagewise.checkpoint.audit.auditor import Auditor, take_fingerprints
 from stagewise.checkpoint.audit.write_plan import Share
-from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.format.index import GROUPS_PREFIX, STATE_PREFIX, Shape
 from stagewise.checkpoint.state.items import Item, Kind
-from stagewise.checkpoint.state.shards import Claim, Piece
+from stagewise.checkpoint.state.shards import LocalShard, ShardInfo
 
 PP, TP = 8, 8
 LAYERS, WIDTH, KEY_WIDTH, HIDDEN, VOCABULARY = 126, 16384, 1024, 53248, 128256
@@ -80,7 +80,7 @@ def llama_layout(layers: int) -> Layout:
     return Layout(stages, {name: shape for stage in stages for name, (shape, _) in weights_of(stage.modules).items()})
 
 
-def claims_of(rank: int, world_size: int, layout: Layout) -> Iterator[Claim]:
+def claims_of(rank: int, world_size: int, layout: Layout) -> Iterator[ShardInfo]:
     fsdp = world_size // (PP * TP)
     for name, (shape, tp_dim) in weights_of(layout.stages[rank // (fsdp * TP)].modules).items():
         offsets, sizes = [0] * len(shape), list(shape)
@@ -90,17 +90,17 @@ def claims_of(rank: int, world_size: int, layout: Layout) -> Iterator[Claim]:
                 offsets[dim] += index * full
                 sizes[dim] = min(full, sizes[dim] - index * full)
         box = shape, tuple(offsets), tuple(sizes)
-        yield Claim(name, Kind.PARAMETER, 0, torch.float32, *box)
+        yield ShardInfo(name, Kind.PARAMETER, 0, torch.float32, *box)
         for slot, form in (("step", ((), (), ())), ("exp_avg", box), ("exp_avg_sq", box)):
-            yield Claim(f"{STATE_PREFIX}{name}.{slot}", Kind.OPTIMIZER, 0, torch.float32, *form, name)
+            yield ShardInfo(f"{STATE_PREFIX}{name}.{slot}", Kind.OPTIMIZER, 0, torch.float32, *form, name)
         for setting in SETTINGS:
-            yield Claim(f"{GROUPS_PREFIX}{name}.{setting}", Kind.OPTIMIZER, parameter=name)
+            yield ShardInfo(f"{GROUPS_PREFIX}{name}.{setting}", Kind.OPTIMIZER, parameter=name)
 
 
-class Coordinator(Ranks):
+class Coordinator(Collectives):
     """The first rank of a job whose other ranks have already reported. Their values equal their replicas'."""
 
-    def __init__(self, claims: list[list[Claim]], layout: Layout) -> None:
+    def __init__(self, claims: list[list[ShardInfo]], layout: Layout) -> None:
         self.rank, self.size = 0, len(claims)
         self._plans = [(own, layout.stages) for own in claims]
         self.fingerprints: list[list[bytes]] = []
@@ -114,7 +114,7 @@ class Coordinator(Ranks):
         return answers and answers[0]
 
 
-def pieces_of(claims: list[Claim]) -> list[Piece]:
+def pieces_of(claims: list[ShardInfo]) -> list[LocalShard]:
     """Only what is replicated is ever read, so the large shards need no memory."""
     values = [
         torch.zeros(c.sizes, device="cpu" if len(c.shape) < 2 else "meta")
@@ -122,7 +122,7 @@ def pieces_of(claims: list[Claim]) -> list[Piece]:
         else SETTINGS[c.name.rpartition(".")[2]]
         for c in claims
     ]
-    return [Piece(c, value, Item(c.name, c.kind, value)) for c, value in zip(claims, values, strict=True)]
+    return [LocalShard(c, value, Item(c.name, c.kind, value)) for c, value in zip(claims, values, strict=True)]
 
 
 def measure_ours(world_size: int, layers: int) -> Cost:
@@ -146,7 +146,7 @@ def measure_ours(world_size: int, layers: int) -> Cost:
     return Cost(planning + comparing, repeated, peak_bytes() - before, sum(map(len, claims)), writes)
 
 
-def write_item(claim: Claim, properties: TensorProperties) -> WriteItem:
+def write_item(claim: ShardInfo, properties: TensorProperties) -> WriteItem:
     if claim.dtype is None:
         return WriteItem(MetadataIndex(claim.name), WriteItemType.BYTE_IO)
     chunk = ChunkStorageMetadata(torch.Size(claim.offsets), torch.Size(claim.sizes))
@@ -192,7 +192,7 @@ def main() -> None:
     if any(size <= 0 or size % (PP * TP) for size in options.ranks) or options.layers < PP - 2:
         parser.error(f"--ranks takes multiples of {PP * TP}, and --layers at least {PP - 2}")
     print(f"{options.layers} layers, torch {torch.__version__}, Python {platform.python_version()}\n")
-    print("| Ranks | Entries | Stock, first | Ours, first | Ours, repeated | Stock, memory | Ours, memory |")
+    print("| Collectives | Entries | Stock, first | Ours, first | Ours, repeated | Stock, memory | Ours, memory |")
     print("|" + "---:|" * 7)
     for size in options.ranks:
         stock, ours = (in_new_process(measure, size, options.layers) for measure in (measure_stock, measure_ours))

@@ -1,1 +1,17 @@
-"""Checkpoints that are audited before they count and verified when they are read."""
+"""Saving and loading. ``stagewise`` itself exports what a training loop needs; this adds what a framework needs."""
+
+from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint.run.schedule import PREEMPTION_SIGNALS
+from stagewise.checkpoint.state.items import Item, Kind, collect
+from stagewise.checkpoint.storage import PathLike, Store, open_store
+
+__all__ = [
+    "PREEMPTION_SIGNALS",
+    "Collectives",
+    "Item",
+    "Kind",
+    "PathLike",
+    "Store",
+    "collect",
+    "open_store",
+]

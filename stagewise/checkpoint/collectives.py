@@ -23,7 +23,7 @@ class _Failure:
     error: StagewiseError
 
 
-class Ranks:
+class Collectives:
     """The ranks of a process group, or this process alone. The first rank takes the decisions."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
@@ -34,7 +34,7 @@ class Ranks:
 
     @classmethod
     @contextlib.contextmanager
-    def on_new_group(cls, timeout: timedelta) -> Iterator["Ranks"]:
+    def on_new_group(cls, timeout: timedelta) -> Iterator["Collectives"]:
         """All ranks, on a gloo group of their own, which never waits for a GPU."""
         group = dist.new_group(backend="gloo", timeout=timeout) if cls().size > 1 else None
         try:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stagewise.checkpoint.audit import checks
-from stagewise.checkpoint.audit.holders import Census
+from stagewise.checkpoint.audit.holders import HolderIndex
 from stagewise.checkpoint.audit.write_plan import Plan, Share
-from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.state.fingerprint import fingerprint
-from stagewise.checkpoint.state.shards import Claim, Piece
+from stagewise.checkpoint.state.shards import LocalShard, ShardInfo
 from stagewise.errors import ConfigError, LayoutError
 from stagewise.names import printable
 from stagewise.pipeline.layout import Layout
@@ -16,14 +16,14 @@ from stagewise.pipeline.layout import Layout
 
 @dataclass(frozen=True)
 class _Accepted:
-    claims: list[Claim]
+    claims: list[ShardInfo]
     layout: Layout | None
     share: Share
 
 
-def audit_claims(claims: Sequence[Sequence[Claim]], layout: Layout | None) -> Plan:
+def audit_claims(claims: Sequence[Sequence[ShardInfo]], layout: Layout | None) -> Plan:
     """Check ownership and completeness, and plan the save."""
-    census = Census(claims, layout.ties if layout else ())
+    census = HolderIndex(claims, layout.ties if layout else ())
     finding = (
         (layout and checks.check_ownership(census, layout))
         or checks.check_optimizer_names(census)
@@ -36,21 +36,21 @@ def audit_claims(claims: Sequence[Sequence[Claim]], layout: Layout | None) -> Pl
     return Plan(census)
 
 
-def take_fingerprints(pieces: Sequence[Piece], share: Share) -> list[bytes]:
+def take_fingerprints(pieces: Sequence[LocalShard], share: Share) -> list[bytes]:
     return [
         b"".join([_fingerprint(pieces[position], all_on_host) for position in positions])
         for positions, all_on_host in share.fingerprint
     ]
 
 
-def _fingerprint(piece: Piece, all_on_host: bool) -> bytes:
+def _fingerprint(piece: LocalShard, all_on_host: bool) -> bytes:
     try:
         return fingerprint(piece.value, all_on_host)
     except Exception as error:
-        if piece.claim.dtype:
+        if piece.info.dtype:
             raise
         raise ConfigError(
-            f"{printable(piece.claim.name)} holds a value that cannot be compared between ranks ({error}). "
+            f"{printable(piece.info.name)} holds a value that cannot be compared between ranks ({error}). "
             "Save plain data: numbers, strings, bytes, lists, dicts, tensors or NumPy arrays."
         ) from error
 
@@ -58,23 +58,23 @@ def _fingerprint(piece: Piece, all_on_host: bool) -> bytes:
 class Auditor:
     """Audits the saves of one group of ranks."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Collectives) -> None:
         self._ranks = ranks
         self._accepted: _Accepted | None = None
         self.plan: Plan | None = None
         """The plan in force, on the first rank."""
 
-    def check_names(self, stock: Callable[[], list[Piece]], layout: Layout | None) -> Share:
+    def check_names(self, stock: Callable[[], list[LocalShard]], layout: Layout | None) -> Share:
         """Check ownership and completeness, unless no rank's names or shapes changed since they last passed."""
-        claims: list[Claim] = []
+        claims: list[ShardInfo] = []
 
         def unchanged() -> bool:
             if layout is not None and not isinstance(layout, Layout):
                 raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
-            claims.extend(piece.claim for piece in stock())
+            claims.extend(piece.info for piece in stock())
             return self._accepted is not None and (self._accepted.claims, self._accepted.layout) == (claims, layout)
 
-        def replan(reports: list[tuple[list[Claim], object]]) -> list[Share]:
+        def replan(reports: list[tuple[list[ShardInfo], object]]) -> list[Share]:
             if others := [rank for rank, (_, stages) in enumerate(reports) if stages != reports[0][1]]:
                 raise LayoutError(
                     f"ranks 0 and {others[0]} passed different layouts. Plan once, from the unsplit model."
@@ -88,7 +88,7 @@ class Auditor:
             self._accepted = _Accepted(claims, layout, share)
         return self._accepted.share
 
-    def check_agreement(self, pieces: Sequence[Piece], share: Share) -> None:
+    def check_agreement(self, pieces: Sequence[LocalShard], share: Share) -> None:
         """Show that each copy that will not be written equals the one that will."""
 
         def compare(fingerprints: list[list[bytes]]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from stagewise.checkpoint.audit.holders import Census
+from stagewise.checkpoint.audit.holders import HolderIndex
 from stagewise.checkpoint.format.index import Role, covers_once
 from stagewise.checkpoint.state.items import MODEL_KINDS, UNNAMED, Kind
 from stagewise.errors import IncompleteCheckpointError, KeyCollisionError
@@ -13,17 +13,17 @@ RENUMBERED = "This usually means that a stage renumbered its layers: split with 
 OWN_NAME = "Give each value a name of its own."
 
 
-def check_uniformity(census: Census) -> KeyCollisionError | None:
+def check_uniformity(census: HolderIndex) -> KeyCollisionError | None:
     """One name has one shape, dtype and role."""
     names = [name for name, holding in census.holdings.items() if not holding.uniform]
     if not names:
         return None
-    in_model = all(census.claim(copy).kind in MODEL_KINDS for copy in census.holdings[names[0]].copies)
+    in_model = all(census.info(copy).kind in MODEL_KINDS for copy in census.holdings[names[0]].copies)
     remedy = RENUMBERED if in_model else OWN_NAME
     return collision(census, names, "values of different shape, dtype or role", remedy)
 
 
-def check_nesting(census: Census) -> KeyCollisionError | None:
+def check_nesting(census: HolderIndex) -> KeyCollisionError | None:
     """No name is both a value and a dict of other values: only one of them could come back."""
     firsts = [holding.first for holding in census.holdings.values()]
     levels = {claim.path[:end] for claim in firsts for end in range(1, len(claim.path))}
@@ -37,7 +37,7 @@ def check_nesting(census: Census) -> KeyCollisionError | None:
     )
 
 
-def check_optimizer_names(census: Census) -> IncompleteCheckpointError | None:
+def check_optimizer_names(census: HolderIndex) -> IncompleteCheckpointError | None:
     """Each optimizer entry belongs to a parameter of the model."""
     unnamed = {h.first.parameter for h in census.holdings.values() if h.first.parameter.startswith(UNNAMED)}
     if not unnamed:
@@ -48,7 +48,7 @@ def check_optimizer_names(census: Census) -> IncompleteCheckpointError | None:
     )
 
 
-def check_ownership(census: Census, layout: Layout) -> KeyCollisionError | None:
+def check_ownership(census: HolderIndex, layout: Layout) -> KeyCollisionError | None:
     """Each name belongs to one stage. This holds even where the colliding values happen to agree."""
     owners = {name: stage.index for name in layout.shapes if (stage := layout.owner(name))}
     stages_of = {held: frozenset(owners[n] for n in held if n in owners) for held in set(census.model_names.values())}
@@ -72,7 +72,7 @@ def check_ownership(census: Census, layout: Layout) -> KeyCollisionError | None:
     return collision(census, names, "tensors of different stages", RENUMBERED) if names else None
 
 
-def check_completeness(census: Census, layout: Layout | None) -> IncompleteCheckpointError | None:
+def check_completeness(census: HolderIndex, layout: Layout | None) -> IncompleteCheckpointError | None:
     """The ranks together hold the unsplit model, and all of each tensor."""
     problems = list(_differences_from_model(census, layout)) if layout else []
     if torn := torn_names(census):
@@ -89,17 +89,17 @@ def check_completeness(census: Census, layout: Layout | None) -> IncompleteCheck
     )
 
 
-def torn_names(census: Census) -> list[str]:
+def torn_names(census: HolderIndex) -> list[str]:
     """The tensors whose distinct shards do not cover them once."""
     return [n for n, h in census.holdings.items() if h.first.dtype and not covers_once(h.first.shape, h.shards)]
 
 
 def collision(
-    census: Census, names: Collection[str], what: str, remedy: str, ranks: Collection[int] = ()
+    census: HolderIndex, names: Collection[str], what: str, remedy: str, ranks: Collection[int] = ()
 ) -> KeyCollisionError:
     """The error for ``names``, summed up: who holds them, unless ``ranks`` says, and how much DCP would drop."""
     shards = [copies for name in names for copies in census.holdings[name].shards.values()]
-    dropped = sum(census.claim(copy).nbytes for copies in shards for copy in copies[1:])
+    dropped = sum(census.info(copy).nbytes for copies in shards for copy in copies[1:])
     shown = [name for name in names if census.holdings[name].first.kind in MODEL_KINDS] or list(names)
     rest = f" and {len(names) - len(shown)} more in the optimizer or other state" if len(shown) < len(names) else ""
     count = "name" if len(names) == 1 else f"{len(names)} names"
@@ -118,7 +118,7 @@ def who(holders: Iterable[int]) -> str:
     return f"ranks {ranks[0]} and {ranks[1]}" if len(ranks) == 2 else f"ranks {fold_numbers(ranks)}"
 
 
-def _differences_from_model(census: Census, layout: Layout) -> Iterable[str]:
+def _differences_from_model(census: HolderIndex, layout: Layout) -> Iterable[str]:
     held = {name: holding.first for name, holding in census.holdings.items() if holding.first.kind in MODEL_KINDS}
     if missing := [name for name in layout.shapes if name not in held]:
         yield f"no rank holds {summarize_names(missing)}. Every stage must take part, under the unsplit model's names."

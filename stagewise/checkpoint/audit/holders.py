@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from stagewise.checkpoint.format.index import STATE_PREFIX, Shape
 from stagewise.checkpoint.state.items import MODEL_KINDS, Kind
-from stagewise.checkpoint.state.shards import Claim
+from stagewise.checkpoint.state.shards import ShardInfo
 
 Copy = tuple[int, int]
 """A rank, and the position of a claim among that rank's."""
@@ -15,10 +15,10 @@ Holder = tuple[int, int]
 
 
 @dataclass(slots=True)
-class Holding:
+class KeyHolders:
     """Who holds one name."""
 
-    first: Claim
+    first: ShardInfo
     shards: dict[tuple[Shape, Shape], list[Copy]] = field(default_factory=dict)
     """The copies of each box, in rank order."""
     uniform: bool = True
@@ -29,10 +29,10 @@ class Holding:
         return [copy for copies in self.shards.values() for copy in copies]
 
 
-class Census:
-    def __init__(self, claims: Sequence[Sequence[Claim]], ties: Iterable[Sequence[str]] = ()) -> None:
+class HolderIndex:
+    def __init__(self, claims: Sequence[Sequence[ShardInfo]], ties: Iterable[Sequence[str]] = ()) -> None:
         self.claims = claims
-        self.holdings: dict[str, Holding] = {}
+        self.holdings: dict[str, KeyHolders] = {}
         self.model_names: dict[Holder, frozenset[str]] = {}
         """The model keys of each part."""
         self.replica_mark: dict[Holder, frozenset[str]] = {}
@@ -48,32 +48,32 @@ class Census:
         self.stored_as = self._find_aliases()
         """For each name that is a second name of another's bytes, that other name."""
 
-    def claim(self, copy: Copy) -> Claim:
+    def info(self, copy: Copy) -> ShardInfo:
         return self.claims[copy[0]][copy[1]]
 
     def holder(self, copy: Copy) -> Holder:
-        return copy[0], self.claim(copy).part
+        return copy[0], self.info(copy).part
 
-    def _enter(self, rank: int, claims: Sequence[Claim]) -> None:
+    def _enter(self, rank: int, claims: Sequence[ShardInfo]) -> None:
         holdings = self.holdings
         for position, claim in enumerate(claims):
             name, kind, _, dtype, shape, offsets, sizes, _, path, _, _ = claim
             holding = holdings.get(name)
             if holding is None:
-                holding = holdings[name] = Holding(claim)
+                holding = holdings[name] = KeyHolders(claim)
             first = holding.first
             if shape != first.shape or dtype is not first.dtype or kind is not first.kind or path != first.path:
                 holding.uniform = False
             holding.shards.setdefault((offsets, sizes), []).append((rank, position))
 
-    def _enter_parts(self, rank: int, in_model: list[Claim]) -> None:
+    def _enter_parts(self, rank: int, in_model: list[ShardInfo]) -> None:
         for part in {claim.part for claim in in_model}:
             own = [claim for claim in in_model if claim.part == part]
             self.model_names[rank, part] = self._names(own)
             # Parameters are shown to agree, so they vouch for a replica. A part with none goes by its whole rank.
             self.replica_mark[rank, part] = self._names([c for c in own if c.kind is Kind.PARAMETER] or in_model)
 
-    def _names(self, claims: list[Claim]) -> frozenset[str]:
+    def _names(self, claims: list[ShardInfo]) -> frozenset[str]:
         """Equal sets are one object, which compares at once."""
         names = frozenset([claim.name for claim in claims])
         return self._known_sets.setdefault(names, names)

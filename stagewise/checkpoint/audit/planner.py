@@ -15,13 +15,13 @@ from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
 
 from stagewise.checkpoint.audit.auditor import take_fingerprints
 from stagewise.checkpoint.audit.checks import RENUMBERED, check_uniformity, collision, torn_names
-from stagewise.checkpoint.audit.holders import Census
+from stagewise.checkpoint.audit.holders import HolderIndex
 from stagewise.checkpoint.audit.rescue import refuse_with_rescue
 from stagewise.checkpoint.audit.write_plan import Plan, Share
-from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.format.index import Role, role_by_name
 from stagewise.checkpoint.state.items import Item, Kind, is_dense
-from stagewise.checkpoint.state.shards import Claim, Piece, take_stock
+from stagewise.checkpoint.state.shards import LocalShard, ShardInfo, local_shards
 from stagewise.errors import KeyCollisionError
 
 BATCH_NORM_STATISTICS = ("*running_mean", "*running_var", "*num_batches_tracked")
@@ -56,7 +56,7 @@ class AuditedSavePlanner(DefaultSavePlanner):
         super().__init__(*args, **options)
         patterns = [may_differ] if isinstance(may_differ, str) else may_differ
         self._may_differ = re.compile("|".join(map(translate, patterns)) or "(?!)")
-        self._pieces: list[Piece] = []
+        self._pieces: list[LocalShard] = []
         self._audit: Plan | None = None
         self._finding: KeyCollisionError | None = None
 
@@ -70,15 +70,15 @@ class AuditedSavePlanner(DefaultSavePlanner):
         plan = super().create_local_plan()
         items = [Item(name, _kind(name, value), value, 0, self._path(name)) for name, value in self.state_dict.items()]
         # DCP stores both names of a tie, so here they are no twins.
-        pieces = [piece._replace(claim=piece.claim._replace(twin_of="")) for piece in take_stock(items)]
-        audited = [piece for piece in pieces if not self._is_loose(piece.claim.name)]
-        self._pieces = audited + [piece for piece in pieces if self._is_loose(piece.claim.name)]
-        claims = [piece.claim for piece in audited]
+        pieces = [piece._replace(info=piece.info._replace(twin_of="")) for piece in local_shards(items)]
+        audited = [piece for piece in pieces if not self._is_loose(piece.info.name)]
+        self._pieces = audited + [piece for piece in pieces if self._is_loose(piece.info.name)]
+        claims = [piece.info for piece in audited]
         return dataclasses.replace(plan, planner_data=_Envelope(claims, plan.planner_data))
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        claims: list[list[Claim]] = [plan.planner_data.ours for plan in all_plans]
-        self._audit = Plan(Census(claims))
+        claims: list[list[ShardInfo]] = [plan.planner_data.ours for plan in all_plans]
+        self._audit = Plan(HolderIndex(claims))
         plans = [dataclasses.replace(plan, planner_data=plan.planner_data.theirs) for plan in all_plans]
         self._finding = _check_forms(self._audit.census)
         if self._finding:  # DCP may not even be able to plan it; finish_plan refuses it.
@@ -143,7 +143,7 @@ def _kind(name: str, value: Any) -> Kind:
     return Kind.PARAMETER if role is Role.MODEL else Kind(role)
 
 
-def _check_forms(census: Census) -> KeyCollisionError | None:
+def _check_forms(census: HolderIndex) -> KeyCollisionError | None:
     """DCP tells shards apart by their offsets alone, so it would drop one that overlaps another's start."""
     if finding := check_uniformity(census):
         return finding
@@ -152,7 +152,7 @@ def _check_forms(census: Census) -> KeyCollisionError | None:
     return collision(census, names, "tensors that are sharded differently", RENUMBERED) if names else None
 
 
-class _RanksOverStore(Ranks):
+class _RanksOverStore(Collectives):
     """A planner is not told its process group and may run beside training, so it talks through the job's store."""
 
     def __init__(self, orders: _Orders, is_coordinator: bool) -> None:

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 
 from torch.distributed.tensor import DTensor
 
-from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.format.builder import Builder, build_checkpoint
 from stagewise.checkpoint.run.step_folders import name_aside
-from stagewise.checkpoint.state.shards import Piece
+from stagewise.checkpoint.state.shards import LocalShard
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import ConfigError, StagewiseError
 from stagewise.names import summarize_names
 
 
 def refuse_with_rescue(
-    refusal: StagewiseError, ranks: Ranks, store: Store | PathLike, pieces: Sequence[Piece]
+    refusal: StagewiseError, ranks: Collectives, store: Store | PathLike, shards: Sequence[LocalShard]
 ) -> StagewiseError:
     """Write the rescue folder beside ``store``, and return the refusal with where it is. It is collective."""
 
@@ -32,37 +32,37 @@ def refuse_with_rescue(
     try:
         name = ranks.on_first(lambda: name_aside(open_store(store), "rescue"))
         folder = ranks.each(lambda: open_store(store).sibling(name))
-        where = ranks.agree(lambda: (len(pieces), _write_own_copy(folder, pieces, ranks.rank, ranks.size)), note)
+        where = ranks.agree(lambda: (len(shards), _write_own_copy(folder, shards, ranks.rank, ranks.size)), note)
     except StagewiseError as failure:
         return type(refusal)(f"{refusal}\nNothing was committed, and the rescue folder failed too: {failure}")
     return type(refusal)(f"{refusal}\nNothing was committed.{where}")
 
 
-def _write_own_copy(folder: Store, pieces: Sequence[Piece], rank: int, world_size: int) -> list[str]:
+def _write_own_copy(folder: Store, shards: Sequence[LocalShard], rank: int, world_size: int) -> list[str]:
     """Return the names of the values that could not be saved. They must not cost the weights."""
     left_out = []
-    for part in sorted({piece.claim.part for piece in pieces}):
-        own = [piece for piece in pieces if piece.claim.part == part]
-        meshes = {piece.item.value.device_mesh for piece in own if isinstance(piece.item.value, DTensor)}
+    for part in sorted({shard.info.part for shard in shards}):
+        own = [shard for shard in shards if shard.info.part == part]
+        meshes = {shard.item.value.device_mesh for shard in own if isinstance(shard.item.value, DTensor)}
         peers = sorted({rank, *(peer for mesh in meshes for peer in mesh.mesh.flatten().tolist())})
         details = {"rescue": {"rank": rank, "part": part, "world_size": world_size, "peers": peers}}
         with build_checkpoint(folder.child(f"rank-{rank}.part-{part}"), details=details) as builder:
             written: dict[str, int] = {}
-            for piece in own:
-                name = piece.claim.name
-                while written.setdefault(name, id(piece.item)) != id(piece.item):
+            for shard in own:
+                name = shard.info.name
+                while written.setdefault(name, id(shard.item)) != id(shard.item):
                     name += "~again"  # The collision is within this part.
                 try:
-                    _add(builder, name, piece)
+                    _add(builder, name, shard)
                 except ConfigError:
                     left_out.append(name)
     return left_out
 
 
-def _add(builder: Builder, name: str, piece: Piece) -> None:
-    claim = piece.claim
-    path = claim.path if name == claim.name else ()
-    if claim.dtype:
-        builder.add_shard(name, piece.value, claim.offsets, claim.shape, claim.kind.role, path)
+def _add(builder: Builder, name: str, shard: LocalShard) -> None:
+    info = shard.info
+    path = info.path if name == info.name else ()
+    if info.dtype:
+        builder.add_shard(name, shard.value, info.offsets, info.shape, info.kind.role, path)
     else:
-        builder.add(name, piece.value, claim.kind.role, path)
+        builder.add(name, shard.value, info.kind.role, path)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stagewise.checkpoint.audit.checks import RENUMBERED, collision, who
-from stagewise.checkpoint.audit.holders import Census, Copy
+from stagewise.checkpoint.audit.holders import Copy, HolderIndex
 from stagewise.checkpoint.state.fingerprint import FINGERPRINT_BYTES
 from stagewise.checkpoint.state.items import MODEL_KINDS, Kind
 from stagewise.errors import KeyCollisionError
@@ -48,14 +48,14 @@ class _Comparison(NamedTuple):
 class Plan:
     """It holds as long as the ranks' claims do, so it is made once for many saves."""
 
-    def __init__(self, census: Census) -> None:
+    def __init__(self, census: HolderIndex) -> None:
         self.census = census
         self.shares = [Share() for _ in census.claims]
         self._comparisons: dict[tuple[tuple[int, ...], bool], _Comparison] = {}
         self._load = [0] * len(census.claims)
         replicated: list[list[Copy]] = []
         for name, copies in self._shards():
-            claim = census.claim(copies[0])
+            claim = census.info(copies[0])
             if len(copies) > 1:
                 copies = self._copies_that_must_agree(copies) if claim.kind in MODEL_KINDS else copies
             if len(copies) > 1:
@@ -64,7 +64,7 @@ class Plan:
                 replicated.append(copies)
             else:
                 self._assign(copies[0])
-        for copies in sorted(replicated, key=lambda copies: -census.claim(copies[0]).nbytes):
+        for copies in sorted(replicated, key=lambda copies: -census.info(copies[0]).nbytes):
             self._assign(min(copies, key=lambda copy: self._load[copy[0]]))
         for share in self.shares:
             share.write.sort()
@@ -105,9 +105,9 @@ class Plan:
 
     def _copies_that_must_agree(self, copies: list[Copy]) -> list[Copy]:
         census = self.census
-        names = {(copy[0], census.claim(copy).name) for copy in copies if not census.claim(copy).twin_of}
-        copies = [copy for copy in copies if (copy[0], census.claim(copy).twin_of) not in names]
-        if any(census.claim(copy).kind is not Kind.BUFFER for copy in copies):
+        names = {(copy[0], census.info(copy).name) for copy in copies if not census.info(copy).twin_of}
+        copies = [copy for copy in copies if (copy[0], census.info(copy).twin_of) not in names]
+        if any(census.info(copy).kind is not Kind.BUFFER for copy in copies):
             return copies
         # Replicas of one stage may differ in their buffers, as in batch-norm statistics: the first one counts.
         first_replica: dict[frozenset[str], int] = {}
@@ -127,7 +127,7 @@ class Plan:
 
     def _assign(self, copy: Copy) -> None:
         self.shares[copy[0]].write.append(copy[1])
-        self._load[copy[0]] += self.census.claim(copy).nbytes
+        self._load[copy[0]] += self.census.info(copy).nbytes
 
     def _disagreement(self, names: list[str], ranks: set[int]) -> KeyCollisionError:
         census, differing = self.census, set(names)

@@ -17,7 +17,7 @@ _FOREIGN_PREFIXES = [a + b for b, a in product(("", "module.", "_orig_mod."), ("
 _OPTIMIZER_ENTRY = re.compile(r"(.+?)\.(state|param_groups)\.(.+)", re.DOTALL)
 
 
-class Catalog:
+class CheckpointKeys:
     """``model_names`` are those of this rank's model, and show where a checkpoint from elsewhere keeps it."""
 
     def __init__(self, stored: StoredCheckpoint, model_names: Collection[str]) -> None:

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from stagewise.checkpoint.collectives import Ranks, calling_dcp
+from stagewise.checkpoint.collectives import Collectives, calling_dcp
 from stagewise.checkpoint.format.index import Role
-from stagewise.checkpoint.format.keys import Catalog
+from stagewise.checkpoint.format.keys import CheckpointKeys
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.load.exclusion import Exclusion
 from stagewise.checkpoint.load.matching import Match, judge
@@ -85,11 +85,13 @@ def load(
             or modules and keys of the model, with their optimizer state.
         process_group: The ranks that take part; by default, all.
     """
-    return load_on(Ranks(process_group), path, model, optimizer, layout, exclude, strict=strict, need_optimizer=True)
+    return load_on(
+        Collectives(process_group), path, model, optimizer, layout, exclude, strict=strict, need_optimizer=True
+    )
 
 
 def load_on(
-    ranks: Ranks,
+    ranks: Collectives,
     path: PathLike | Store,
     model: Models,
     optimizer: Optimizers,
@@ -143,7 +145,7 @@ class _Restore:
         self._exclude = exclude
         parts = as_parts(model)
         keys = model_keys(parts)
-        self.catalog = Catalog(stored, {key.name for key in keys})
+        self.catalog = CheckpointKeys(stored, {key.name for key in keys})
         excluded = {key.name for key in keys if exclude.covers(key.name)}
         self._model = ModelRestore(parts, [key for key in keys if key.name not in excluded], self.catalog, layout)
         self._optimizers = [] if Role.OPTIMIZER in exclude.roles else as_optimizers(optimizer)
@@ -169,7 +171,7 @@ class _Restore:
             unused_exclusions=exclude.unused,
         )
 
-    def read(self, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Any]]:
+    def read(self, ranks: Collectives) -> tuple[dict[str, Any], dict[str, Any]]:
         stored = self.catalog.stored
         per_rank = self._per_rank if stored.contents.world_size == ranks.size else []
         own = [name for name in per_rank if stored.contents.path_of(name)[1] == str(ranks.rank)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stagewise.checkpoint.format.index import STATE_PREFIX, Role
-from stagewise.checkpoint.format.keys import Catalog
+from stagewise.checkpoint.format.keys import CheckpointKeys
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
 
@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
     cast: list[str]
 
 
-def judge(catalog: Catalog, matches: Sequence[Match], strict: bool) -> Verdict:
+def judge(catalog: CheckpointKeys, matches: Sequence[Match], strict: bool) -> Verdict:
     if others := [rank for rank, match in enumerate(matches) if match.save_id != matches[0].save_id]:
         raise ConfigError(
             f"ranks 0 and {others[0]} opened different checkpoints (rank 0: {catalog.stored.store}). "

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from stagewise.checkpoint.format.index import Box, Chunk, Entry, Shape
-from stagewise.checkpoint.state.shards import local_shards
+from stagewise.checkpoint.state.shards import shards_of
 
 
 class ReadPlanner(DefaultLoadPlanner):
@@ -33,7 +33,7 @@ class ReadPlanner(DefaultLoadPlanner):
         items = []
         known_offsets: dict[object, list[Shape]] = {}
         for name, tensor in self._targets:
-            for offsets, shard in local_shards(name, tensor, known_offsets):
+            for offsets, shard in shards_of(name, tensor, known_offsets):
                 for position, chunk in enumerate(self._entries[name].chunks):
                     if box := _overlap(chunk, offsets, tuple(shard.shape)):
                         items.append(self._item(MetadataIndex(name, None, position), chunk, box, offsets, shard))

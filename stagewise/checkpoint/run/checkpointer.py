@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any, Self
 
-from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.load.loader import LoadReport, load_on
 from stagewise.checkpoint.run.resume import resume_newest
-from stagewise.checkpoint.run.retention import FolderKeeper
+from stagewise.checkpoint.run.retention import Retention
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.save.background import BackgroundSave, steps_waiting_for_snapshots
 from stagewise.checkpoint.save.saver import Saver, SaveReport, empty_contents
-from stagewise.checkpoint.save.staging import Moment, Snapshot
+from stagewise.checkpoint.save.staging import Snapshot, StagingRequest
 from stagewise.checkpoint.state.items import Item, Models, changes_only_in_step, collect, detached
 from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers
 from stagewise.checkpoint.storage import PathLike, open_store
@@ -65,8 +65,10 @@ class Checkpointer:
         self._snapshot = Snapshot()
         self._resources = contextlib.ExitStack()
         # Groups of its own: a background save must never interleave with training's collectives, or with ours.
-        self._ranks = self._resources.enter_context(Ranks.on_new_group(timeout))
-        self._saving_ranks = self._resources.enter_context(Ranks.on_new_group(timeout)) if background else self._ranks
+        self._ranks = self._resources.enter_context(Collectives.on_new_group(timeout))
+        self._saving_ranks = (
+            self._resources.enter_context(Collectives.on_new_group(timeout)) if background else self._ranks
+        )
         self._saver = Saver(self._saving_ranks)
         try:
             self._keeper = self._ranks.each(lambda: self._set_up(folder, keep))
@@ -135,7 +137,7 @@ class Checkpointer:
         try:
             kept = [item if changes_only_in_step(item) else detached(item) for item in items()]
             details = empty_contents(None, None, details, 0).details
-            moment, items = Moment(kept), lambda: kept
+            moment, items = StagingRequest(kept), lambda: kept
         except Exception as error:  # The other ranks learn of it in the audit, and all raise together.
             moment, items = None, _raising(error)
         self._pending = BackgroundSave(lambda copied: self._save(step, items, details, started, moment, copied))
@@ -169,10 +171,10 @@ class Checkpointer:
         with self._resources:
             self.wait()
 
-    def _set_up(self, folder: PathLike, keep: int) -> FolderKeeper:
+    def _set_up(self, folder: PathLike, keep: int) -> Retention:
         if self._background:
             self._resources.enter_context(steps_waiting_for_snapshots())
-        return FolderKeeper(RunFolder(open_store(folder)), keep)
+        return Retention(RunFolder(open_store(folder)), keep)
 
     def _collect(self, extra: Mapping[str, Any] | None, per_rank: Mapping[str, Any] | None) -> list[Item]:
         return collect(self._model, self._optimizer, extra, per_rank, self._ranks.rank)
@@ -183,7 +185,7 @@ class Checkpointer:
         items: Callable[[], list[Item]],
         details: Mapping[str, Any] | None,
         started: float,
-        moment: Moment | None,
+        moment: StagingRequest | None,
         copied: Callable[[], None],
     ) -> SaveReport:
         ranks = self._saving_ranks

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.load.loader import LoadReport
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import store
@@ -14,7 +14,7 @@ logger = logging.getLogger("stagewise")
 
 
 def resume_newest(
-    ranks: Ranks,
+    ranks: Collectives,
     folder: RunFolder,
     steps: list[int],
     wanted: int | None,
@@ -62,7 +62,7 @@ def _load_with_second_look(load_step: Callable[[int], LoadReport], step: int) ->
     return load_step(step)
 
 
-def _set_aside_later_steps(ranks: Ranks, folder: RunFolder, reasons: dict[int, str]) -> None:
+def _set_aside_later_steps(ranks: Collectives, folder: RunFolder, reasons: dict[int, str]) -> None:
     if reasons:
         places = ranks.on_first(lambda: {step: str(folder.set_aside(step, why)) for step, why in reasons.items()})
         for step, place in places.items():

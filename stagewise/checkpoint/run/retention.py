@@ -5,7 +5,7 @@ import logging
 import uuid
 from typing import Any
 
-from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.run.lock import FolderClaim, claim_folder
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.save.writer import require_shared
@@ -16,7 +16,7 @@ logger = logging.getLogger("stagewise")
 _PROBE_FILE = ".stagewise-probe"
 
 
-class FolderKeeper:
+class Retention:
     """Every rank has one, and the first rank's does the work."""
 
     def __init__(self, folder: RunFolder, keep: int) -> None:
@@ -27,7 +27,7 @@ class FolderKeeper:
         self._claim: FolderClaim | None = None
         self._last_step: int | None = None
 
-    def open(self, ranks: Ranks) -> None:
+    def open(self, ranks: Collectives) -> None:
         """Claim the folder, clear what dead saves left, and show that all ranks see it. It is collective."""
         store = self.folder.store
         token = ranks.on_first(self._claim_and_mark)

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from datetime import timedelta
 from typing import NamedTuple, Self
 
-from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.collectives import Collectives
 from stagewise.errors import ConfigError
 
 logger = logging.getLogger("stagewise")
@@ -58,7 +58,7 @@ class SaveSchedule:
                 self._resources.callback(signal.signal, number, previous or signal.SIG_DFL)
         elif stop_signals:
             logger.warning("Only the main thread can catch signals, so a stop signal will not lead to a save.")
-        self._ranks = self._resources.enter_context(Ranks.on_new_group(timeout))
+        self._ranks = self._resources.enter_context(Collectives.on_new_group(timeout))
 
     def __enter__(self) -> Self:
         return self

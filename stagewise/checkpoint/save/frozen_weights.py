@@ -8,7 +8,7 @@ from typing import Self
 
 from stagewise.checkpoint.format.data_file import block_checksums
 from stagewise.checkpoint.format.index import Chunk
-from stagewise.checkpoint.state.shards import Claim, Piece
+from stagewise.checkpoint.state.shards import LocalShard, ShardInfo
 
 
 @dataclass(frozen=True)
@@ -17,21 +17,21 @@ class FrozenFile:
 
     path: Path
     stamp: tuple[int, int, int]
-    claims: list[Claim]
+    infos: list[ShardInfo]
     chunks: list[Chunk]
 
     @classmethod
-    def remember(cls, path: Path, pieces: Sequence[Piece], chunks: list[Chunk]) -> Self:
-        return cls(path, _stamp(path), [piece.claim for piece in pieces], chunks)
+    def remember(cls, path: Path, shards: Sequence[LocalShard], chunks: list[Chunk]) -> Self:
+        return cls(path, _stamp(path), [shard.info for shard in shards], chunks)
 
-    def link(self, path: Path, pieces: Sequence[Piece]) -> list[Chunk] | None:
-        """Give the file a second name and return its chunks, if it holds just ``pieces`` and can be linked."""
+    def link(self, path: Path, shards: Sequence[LocalShard]) -> list[Chunk] | None:
+        """Give the file a second name and return its chunks, if it holds just ``shards`` and can be linked."""
         try:
-            if [piece.claim for piece in pieces] != self.claims or _stamp(self.path) != self.stamp:
+            if [shard.info for shard in shards] != self.infos or _stamp(self.path) != self.stamp:
                 return None
             # Frozen is only a hint: a moving average is frozen too. The hashes decide.
             if any(
-                block_checksums(piece.value) != chunk.blocks for piece, chunk in zip(pieces, self.chunks, strict=True)
+                block_checksums(shard.value) != chunk.blocks for shard, chunk in zip(shards, self.chunks, strict=True)
             ):
                 return None
             os.link(self.path, path)

@@ -13,14 +13,14 @@ import torch.distributed.checkpoint as dcp
 
 from stagewise.checkpoint.audit.auditor import Auditor
 from stagewise.checkpoint.audit.rescue import refuse_with_rescue
-from stagewise.checkpoint.collectives import Ranks, calling_dcp
+from stagewise.checkpoint.collectives import Collectives, calling_dcp
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.index import Contents
 from stagewise.checkpoint.save.frozen_weights import FrozenFile
 from stagewise.checkpoint.save.writer import AuditedPlanReplay, CommittingWriter
 from stagewise.checkpoint.state.items import Item, Models, collect
 from stagewise.checkpoint.state.optimizers import Optimizers
-from stagewise.checkpoint.state.shards import Piece, take_stock
+from stagewise.checkpoint.state.shards import LocalShard, local_shards
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import ConfigError, IncompleteCheckpointError, KeyCollisionError, StagewiseError
 from stagewise.names import format_bytes
@@ -47,34 +47,34 @@ class SaveReport:
 class Saver:
     """Saves for one group of ranks. It remembers the plan and the frozen weights of its last save."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Collectives) -> None:
         self._ranks = ranks
         self._auditor = Auditor(ranks)
         self._frozen: FrozenFile | None = None
 
     def audit(self, items: Callable[[], list[Item]], layout: Layout | None) -> None:
         """Check ownership and completeness, and write nothing."""
-        self._auditor.check_names(lambda: take_stock(items()), layout)
+        self._auditor.check_names(lambda: local_shards(items()), layout)
 
-    def stage(self, store: Store, items: Callable[[], list[Item]], layout: Layout | None) -> list[Piece]:
-        """Run the whole audit and return the pieces that this rank is to write."""
-        pieces = functools.cache(lambda: take_stock(items()))
+    def stage(self, store: Store, items: Callable[[], list[Item]], layout: Layout | None) -> list[LocalShard]:
+        """Run the whole audit and return the shards that this rank is to write."""
+        shards = functools.cache(lambda: local_shards(items()))
         try:
-            share = self._auditor.check_names(pieces, layout)
-            self._auditor.check_agreement(pieces(), share)
+            share = self._auditor.check_names(shards, layout)
+            self._auditor.check_agreement(shards(), share)
         except (KeyCollisionError, IncompleteCheckpointError) as refusal:
-            raise refuse_with_rescue(refusal, self._ranks, store, pieces()) from None
-        return [pieces()[position] for position in share.write]
+            raise refuse_with_rescue(refusal, self._ranks, store, shards()) from None
+        return [shards()[position] for position in share.write]
 
     def write(
-        self, store: Store, pieces: list[Piece], contents: Contents, started: float, link_frozen: bool
+        self, store: Store, shards: list[LocalShard], contents: Contents, started: float, link_frozen: bool
     ) -> SaveReport:
-        """Write the staged pieces and commit them, or leave the folder as it was."""
+        """Write the staged shards and commit them, or leave the folder as it was."""
         ranks = self._ranks
         writer = CommittingWriter(store, self._auditor.plan, contents, self._frozen if link_frozen else None)
         try:
             with calling_dcp(ranks.size):
-                planner, alone = AuditedPlanReplay(pieces), ranks.size == 1
+                planner, alone = AuditedPlanReplay(shards), ranks.size == 1
                 outcome = dcp.save({}, storage_writer=writer, planner=planner, process_group=ranks.group, no_dist=alone)
         except StagewiseError as error:
             if ranks.rank == 0 and contents.save_id:
@@ -128,10 +128,10 @@ def save(
         process_group: The ranks that take part; by default, all.
     """
     started = time.monotonic()
-    ranks = Ranks(process_group)
+    ranks = Collectives(process_group)
     if getattr(_last_saver, "key", None) != (process_group, ranks.rank, ranks.size):
         _last_saver.key, _last_saver.saver = (process_group, ranks.rank, ranks.size), Saver(ranks)
     saver: Saver = _last_saver.saver
     store, contents = ranks.each(lambda: (open_store(path), empty_contents(layout, degrees, details, ranks.size)))
-    pieces = saver.stage(store, lambda: collect(model, optimizer, extra, per_rank, ranks.rank), layout)
-    return saver.write(store, pieces, contents, started, link_frozen)
+    shards = saver.stage(store, lambda: collect(model, optimizer, extra, per_rank, ranks.rank), layout)
+    return saver.write(store, shards, contents, started, link_frozen)

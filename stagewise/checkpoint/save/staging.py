@@ -7,12 +7,12 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from stagewise.checkpoint.state.items import Item, changes_only_in_step
-from stagewise.checkpoint.state.shards import Claim, Piece
+from stagewise.checkpoint.state.shards import LocalShard, ShardInfo
 from stagewise.errors import StagewiseError
 from stagewise.names import summarize_names
 
 
-class Moment:
+class StagingRequest:
     """The instant of a save, taken on the training thread so that another thread can copy the state as it was."""
 
     def __init__(self, items: Sequence[Item]) -> None:
@@ -49,19 +49,19 @@ class Moment:
 
 class Snapshot:
     def __init__(self) -> None:
-        self._buffers: dict[Claim, torch.Tensor] = {}
+        self._buffers: dict[ShardInfo, torch.Tensor] = {}
 
-    def take(self, pieces: Sequence[Piece], moment: Moment) -> list[Piece]:
-        """Copy the pieces that are still live, inside ``moment.side_stream()``."""
-        live = [piece for piece in pieces if changes_only_in_step(piece.item)]
-        self._buffers = {claim: self._buffers[claim] for claim, _, _ in live if claim in self._buffers}
-        for claim, value, _ in live:
-            if claim not in self._buffers:
-                pinned = not claim.on_host
-                self._buffers[claim] = torch.empty(claim.sizes, dtype=claim.dtype, device="cpu", pin_memory=pinned)
-            self._buffers[claim].copy_(value.detach(), non_blocking=True)
+    def take(self, shards: Sequence[LocalShard], moment: StagingRequest) -> list[LocalShard]:
+        """Copy the shards that are still live, inside ``moment.side_stream()``."""
+        live = [shard for shard in shards if changes_only_in_step(shard.item)]
+        self._buffers = {info: self._buffers[info] for info, _, _ in live if info in self._buffers}
+        for info, value, _ in live:
+            if info not in self._buffers:
+                pinned = not info.on_host
+                self._buffers[info] = torch.empty(info.sizes, dtype=info.dtype, device="cpu", pin_memory=pinned)
+            self._buffers[info].copy_(value.detach(), non_blocking=True)
         moment.check_unchanged()
-        return [piece._replace(value=self._buffers.get(piece.claim, piece.value)) for piece in pieces]
+        return [shard._replace(value=self._buffers.get(shard.info, shard.value)) for shard in shards]
 
 
 def _version(tensor: torch.Tensor) -> int:

@@ -16,7 +16,7 @@ from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.data_file import DataFile, data_file_name
 from stagewise.checkpoint.format.index import Chunk, Contents, Entry
 from stagewise.checkpoint.save.frozen_weights import FrozenFile
-from stagewise.checkpoint.state.shards import Piece
+from stagewise.checkpoint.state.shards import LocalShard
 from stagewise.checkpoint.storage import LocalStore, Store
 from stagewise.errors import StorageError
 
@@ -29,7 +29,7 @@ class AuditedPlanReplay(DefaultSavePlanner):
     Ranks report an unchanged plan, as under DCP's own plan caching, and the metadata stays on the first rank.
     """
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
+    def __init__(self, pieces: Sequence[LocalShard]) -> None:
         super().__init__()
         self.pieces = pieces
 
@@ -73,7 +73,7 @@ class CommittingWriter(StorageWriter):
         rank, save_id = plan.storage_data
         if rank:
             require_shared(self._store, commit.MARKER, save_id.encode())
-        pieces: Sequence[Piece] = plan.planner_data
+        pieces: Sequence[LocalShard] = plan.planner_data
         changing = [piece for piece in pieces if not _is_frozen(piece)]
         frozen = [piece for piece in pieces if _is_frozen(piece)]
         results = []
@@ -81,7 +81,7 @@ class CommittingWriter(StorageWriter):
             if group:
                 name = data_file_name(rank, number, save_id)
                 chunks = write(name, group)
-                placed = [(piece.claim.name, *chunk) for piece, chunk in zip(group, chunks, strict=True)]
+                placed = [(piece.info.name, *chunk) for piece, chunk in zip(group, chunks, strict=True)]
                 results.append(WriteResult(MetadataIndex(name), max(c.offset + c.length for c in chunks), placed))
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
@@ -106,7 +106,7 @@ class CommittingWriter(StorageWriter):
         tensors = sum(entry.dtype is not None for entry in self._contents.entries.values())
         metadata.storage_data = tensors, tuple(sum(file.size_in_bytes for file in own) for own in results)
 
-    def _write_file(self, name: str, pieces: Sequence[Piece]) -> list[Chunk]:
+    def _write_file(self, name: str, pieces: Sequence[LocalShard]) -> list[Chunk]:
         def write() -> list[Chunk]:
             with self._store.create(name) as sink:
                 file = DataFile(name, sink)
@@ -118,7 +118,7 @@ class CommittingWriter(StorageWriter):
         # A retry starts the file afresh: after a failed fsync, nothing says which pages reached the disk.
         return self._store.attempt("write", name, write)
 
-    def _write_frozen_file(self, name: str, pieces: Sequence[Piece]) -> list[Chunk]:
+    def _write_frozen_file(self, name: str, pieces: Sequence[LocalShard]) -> list[Chunk]:
         if not isinstance(self._store, LocalStore):
             return self._write_file(name, pieces)
         path = self._store.path / name
@@ -140,5 +140,5 @@ def require_shared(store: Store, name: str, expected: bytes) -> None:
         store.names()  # Listing makes an NFS client drop what it has cached.
 
 
-def _is_frozen(piece: Piece) -> bool:
-    return piece.item.frozen and piece.claim.dtype is not None
+def _is_frozen(piece: LocalShard) -> bool:
+    return piece.item.frozen and piece.info.dtype is not None

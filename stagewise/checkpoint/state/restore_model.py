@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from stagewise.checkpoint.format.data_file import block_checksums
 from stagewise.checkpoint.format.index import Entry, Role
-from stagewise.checkpoint.format.keys import Catalog
+from stagewise.checkpoint.format.keys import CheckpointKeys
 from stagewise.checkpoint.state.items import EXTRA_STATE, ModelKey, buffer_names, is_dense
 from stagewise.errors import ConfigError
 from stagewise.pipeline.layout import Layout
@@ -20,7 +20,7 @@ class ModelRestore:
     """What one rank's model parts take from a checkpoint. Nothing changes before ``apply`` or a read."""
 
     def __init__(
-        self, parts: Sequence[nn.Module], keys: Sequence[ModelKey], catalog: Catalog, layout: Layout | None
+        self, parts: Sequence[nn.Module], keys: Sequence[ModelKey], catalog: CheckpointKeys, layout: Layout | None
     ) -> None:
         self._parts = parts
         self._catalog = catalog

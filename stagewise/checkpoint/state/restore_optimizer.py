@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from stagewise.checkpoint.format.index import STATE_PREFIX, Entry
-from stagewise.checkpoint.format.keys import Catalog
+from stagewise.checkpoint.format.keys import CheckpointKeys
 from stagewise.checkpoint.format.values import is_simple
 from stagewise.checkpoint.state.fingerprint import fingerprint
 from stagewise.checkpoint.state.items import NOT_HYPERPARAMETERS, OPTIMIZER_WIDE, is_dense, keys_by_parameter
@@ -46,7 +46,7 @@ class OptimizerRestore:
         self,
         optimizers: Sequence[Optimizer],
         parts: Sequence[nn.Module],
-        catalog: Catalog,
+        catalog: CheckpointKeys,
         tied: dict[str, tuple[str, ...]],
         unloaded: set[str],
     ) -> None:

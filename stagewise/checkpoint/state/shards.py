@@ -15,7 +15,7 @@ from stagewise.checkpoint.state.items import MODEL_KINDS, Item, Kind, is_dense
 from stagewise.errors import ConfigError
 
 
-class Claim(NamedTuple):
+class ShardInfo(NamedTuple):
     """One rank's statement that it holds a value, or one shard of a tensor."""
 
     name: str
@@ -36,39 +36,39 @@ class Claim(NamedTuple):
         return math.prod(self.sizes) * self.dtype.itemsize if self.dtype else 0
 
 
-class Piece(NamedTuple):
-    """A claim with the local value that it stands for."""
+class LocalShard(NamedTuple):
+    """A info with the local value that it stands for."""
 
-    claim: Claim
+    info: ShardInfo
     value: Any
     item: Item
 
 
 @torch.no_grad()
-def take_stock(items: Iterable[Item]) -> list[Piece]:
-    """Cut items into the pieces that this rank holds."""
-    pieces = []
+def local_shards(items: Iterable[Item]) -> list[LocalShard]:
+    """Cut items into the shards that this rank holds."""
+    shards = []
     first_name: dict[int, str] = {}
     known_offsets: dict[object, list[Shape]] = {}
     for item in items:
         name, kind, value, part, path, parameter, _ = item
         if not is_dense(value):
-            pieces.append(Piece(Claim(name, kind, part, None, (), (), (), parameter, path), value, item))
+            shards.append(LocalShard(ShardInfo(name, kind, part, None, (), (), (), parameter, path), value, item))
             continue
         twin_of = ""
         if kind in MODEL_KINDS:
             twin_of = first_name.get(id(value), "")
             first_name.setdefault(id(value), name)
-        for offsets, local in local_shards(name, value, known_offsets):
+        for offsets, local in shards_of(name, value, known_offsets):
             if local.is_meta:
                 raise ConfigError(f"{name} is on the meta device and has no values. Call to_empty() and initialize it.")
             box = tuple(value.shape), offsets, tuple(local.shape)
-            claim = Claim(name, kind, part, value.dtype, *box, parameter, path, local.is_cpu, twin_of)
-            pieces.append(Piece(claim, local, item))
-    return pieces
+            info = ShardInfo(name, kind, part, value.dtype, *box, parameter, path, local.is_cpu, twin_of)
+            shards.append(LocalShard(info, local, item))
+    return shards
 
 
-def local_shards(name: str, tensor: torch.Tensor, known: dict[object, list[Shape]]) -> list[tuple[Shape, torch.Tensor]]:
+def shards_of(name: str, tensor: torch.Tensor, known: dict[object, list[Shape]]) -> list[tuple[Shape, torch.Tensor]]:
     """Working out where a shard lies is slow, so ``known`` keeps the answer for tensors that are sharded alike."""
     if type(tensor) in (torch.Tensor, nn.Parameter):
         return [((0,) * tensor.ndim, tensor)]

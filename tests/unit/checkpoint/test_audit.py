@@ -12,21 +12,21 @@ from torch import nn
 from stagewise import IncompleteCheckpointError, KeyCollisionError, plan_stages, split_model
 from stagewise.checkpoint.audit.auditor import audit_claims, take_fingerprints
 from stagewise.checkpoint.state.items import Kind, collect
-from stagewise.checkpoint.state.shards import Claim, take_stock
+from stagewise.checkpoint.state.shards import ShardInfo, local_shards
 from tests.unit.checkpoint.models import Net, trained
 
 
 def held(model, optimizer=None, extra=None, per_rank=None, rank=0):
-    return take_stock(collect(model, optimizer, extra, per_rank, rank))
+    return local_shards(collect(model, optimizer, extra, per_rank, rank))
 
 
 def audit(*ranks, layout=None):
     """Run all three checks on each rank's pieces, and return the names that each rank would write."""
-    plan = audit_claims([[piece.claim for piece in pieces] for pieces in ranks], layout)
+    plan = audit_claims([[piece.info for piece in pieces] for pieces in ranks], layout)
     work = list(zip(ranks, plan.shares, strict=True))
     if finding := plan.check_agreement([take_fingerprints(pieces, share) for pieces, share in work]):
         raise finding
-    return [[pieces[position].claim.name for position in share.write] for pieces, share in work]
+    return [[pieces[position].info.name for position in share.write] for pieces, share in work]
 
 
 def stages(model, count=2, **options):
@@ -41,7 +41,7 @@ def sliced(model, start, stop):
 
 
 def shard(offsets, sizes, shape=(4, 6)):
-    return Claim("w", Kind.PARAMETER, 0, torch.float32, shape, offsets, sizes)
+    return ShardInfo("w", Kind.PARAMETER, 0, torch.float32, shape, offsets, sizes)
 
 
 def statistics(mean):
@@ -67,7 +67,7 @@ def test_a_sound_split_writes_each_name_once_and_takes_no_fingerprint():
     layout, parts = stages(Net())
     written = audit(*map(held, parts), layout=layout)
     assert sorted(written[0] + written[1]) == sorted(Net().state_dict())
-    plan = audit_claims([[piece.claim for piece in held(part)] for part in parts], layout)
+    plan = audit_claims([[piece.info for piece in held(part)] for part in parts], layout)
     assert [share.fingerprint for share in plan.shares] == [[], []]
 
 

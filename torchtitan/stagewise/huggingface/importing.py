@@ -11,7 +11,7 @@ from torchtitan.protocols.train_spec import TrainSpec
 from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import Role
 from stagewise.checkpoint.state.items import Item, Kind, model_keys
-from stagewise.checkpoint.state.shards import take_stock
+from stagewise.checkpoint.state.shards import local_shards
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
@@ -57,7 +57,7 @@ def load_hf_weights(
         copies.setdefault(first_of_tie.get(key.name, key.name), {})[id(key.value)] = key.value
     for name in filter(weights.has, copies):
         whole = weights.read(name)
-        for claim, local, _ in take_stock(Item(name, Kind.PARAMETER, copy) for copy in copies[name].values()):
+        for claim, local, _ in local_shards(Item(name, Kind.PARAMETER, copy) for copy in copies[name].values()):
             local.copy_(whole[tuple(slice(low, low + n) for low, n in zip(claim.offsets, claim.sizes, strict=True))])
         del whole
 

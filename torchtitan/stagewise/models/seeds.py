@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import torch
 import xxhash
 
-from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.collectives import Collectives
 
 
 def shared_seed(configured: int | None) -> int:
     """The configured seed, or a random one that all ranks share."""
-    return configured if configured is not None else Ranks().on_first(lambda: secrets.randbits(63))
+    return configured if configured is not None else Collectives().on_first(lambda: secrets.randbits(63))
 
 
 def reseed(*facts: int | str) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torchtitan.config import TORCH_DTYPE_MAP
 
-from stagewise.checkpoint.collectives import Ranks
+from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.load.loader import LoadReport, load_on
 from stagewise.checkpoint.run.checkpointer import Checkpointer
 from stagewise.checkpoint.run.schedule import SaveSchedule
@@ -42,7 +42,7 @@ class JobCheckpoints:
         self.told_to_stop = False
         timeout = timedelta(seconds=settings.timeout_seconds)
         with contextlib.ExitStack() as resources:
-            self._ranks = resources.enter_context(Ranks.on_new_group(timeout))
+            self._ranks = resources.enter_context(Collectives.on_new_group(timeout))
             self._schedule = resources.enter_context(
                 SaveSchedule(settings.interval, settings.interval_seconds, timeout=timeout)
             )
