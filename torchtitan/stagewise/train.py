@@ -1,6 +1,6 @@
 """One rank of a job: ``torchrun --nproc-per-node 2 -m torchtitan.stagewise.train [--section.key value ...]``."""
 
-from torchtitan.stagewise.launch.rank import main
+from torchtitan.stagewise.launch.rank_main import main
 
 __all__ = ["main"]
 

@@ -1,7 +1,7 @@
 """Job configs: the schema, and reading them from TOML files and flags."""
 
-from torchtitan.stagewise.config.degrees import check_world_size, ranks_needed
 from torchtitan.stagewise.config.loading import load_config
+from torchtitan.stagewise.config.parallel_degrees import check_world_size, ranks_needed
 from torchtitan.stagewise.config.schema import JobConfig
 
 __all__ = ["JobConfig", "check_world_size", "load_config", "ranks_needed"]

@@ -11,9 +11,9 @@ from typing import Any, get_args, get_origin
 
 from stagewise.errors import ConfigError
 from stagewise.names import printable
-from torchtitan.stagewise.config.keys import list_keys_near, nearest_key
+from torchtitan.stagewise.config.dotted_keys import list_keys_near, nearest_key
 from torchtitan.stagewise.config.settings import Setting, Source
-from torchtitan.stagewise.config.values import alternatives
+from torchtitan.stagewise.config.type_conversion import alternatives
 
 # One hyphen, or the dash that a word processor makes of two, before a dotted name.
 _NEARLY_A_FLAG = re.compile("[-\u2010-\u2015\u2212]+(?=[a-z_-]+\\.[a-z])")

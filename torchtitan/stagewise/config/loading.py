@@ -9,17 +9,17 @@ from typing import Any
 from torchtitan.config import ConfigManager
 
 from stagewise.names import printable
-from torchtitan.stagewise.config.combinations import combination_problems, idle_settings
-from torchtitan.stagewise.config.degrees import fill_in_replicas
+from torchtitan.stagewise.config.conflict_checks import combination_problems, idle_settings
+from torchtitan.stagewise.config.dotted_keys import Keys, custom_keys
 from torchtitan.stagewise.config.flags import Flag, flag_settings, split_flags
-from torchtitan.stagewise.config.keys import Keys, custom_keys
-from torchtitan.stagewise.config.legacy import PP_DEGREE
-from torchtitan.stagewise.config.limits import limit_problems
+from torchtitan.stagewise.config.legacy_keys import PP_DEGREE
+from torchtitan.stagewise.config.merging import Translation, accepted_types, translate, values_of
+from torchtitan.stagewise.config.parallel_degrees import fill_in_replicas
+from torchtitan.stagewise.config.range_checks import limit_problems
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.config.settings import Problem, Setting, Settings, Source
 from torchtitan.stagewise.config.toml_file import file_settings, read_tables
-from torchtitan.stagewise.config.translation import Translation, accepted_types, translate, values_of
-from torchtitan.stagewise.config.values import convert
+from torchtitan.stagewise.config.type_conversion import convert
 
 logger = logging.getLogger("stagewise.config")
 

@@ -12,9 +12,9 @@ import tomli
 
 from stagewise.errors import ConfigError
 from stagewise.names import printable, suggest
-from torchtitan.stagewise.config.keys import list_keys_near, nearest_key, sections_of
+from torchtitan.stagewise.config.dotted_keys import list_keys_near, nearest_key, sections_of
 from torchtitan.stagewise.config.settings import Setting, Source
-from torchtitan.stagewise.config.values import CURLY_QUOTES
+from torchtitan.stagewise.config.type_conversion import CURLY_QUOTES
 
 _LARGEST_FILE = 1 << 20
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.

@@ -2,8 +2,8 @@
 
 from torchtitan.stagewise.data.builders import build_dataloader, build_validation_dataloader, prepare_data
 from torchtitan.stagewise.data.loader import TrainingLoader
-from torchtitan.stagewise.data.tokenizer import Tokenizer
-from torchtitan.stagewise.data.tokenizer_lookup import build_tokenizer
+from torchtitan.stagewise.data.tokenizer.backends import Tokenizer
+from torchtitan.stagewise.data.tokenizer.loading import build_tokenizer
 
 __all__ = [
     "Tokenizer",

@@ -5,16 +5,16 @@ from functools import partial
 
 from stagewise.errors import ConfigError
 from torchtitan.stagewise.config.schema import JobConfig
-from torchtitan.stagewise.data.cache import cache_root, digest
-from torchtitan.stagewise.data.cached import CachedSamples, token_cache
-from torchtitan.stagewise.data.child import run_in_child
+from torchtitan.stagewise.data.cached_samples import CachedSamples, token_cache
+from torchtitan.stagewise.data.child_process import run_in_child
+from torchtitan.stagewise.data.disk_cache import cache_root, digest
 from torchtitan.stagewise.data.loader import Feed, TrainingLoader, ValidationLoader
-from torchtitan.stagewise.data.order import Order
 from torchtitan.stagewise.data.samples import Samples, Share
+from torchtitan.stagewise.data.shuffling import Order
 from torchtitan.stagewise.data.sources import Section, find_corpus, is_registered
-from torchtitan.stagewise.data.streamed import StreamedSamples
-from torchtitan.stagewise.data.tokenizer import Tokenizer
-from torchtitan.stagewise.data.tokenizer_lookup import build_tokenizer
+from torchtitan.stagewise.data.streamed_samples import StreamedSamples
+from torchtitan.stagewise.data.tokenizer.backends import Tokenizer
+from torchtitan.stagewise.data.tokenizer.loading import build_tokenizer
 
 logger = logging.getLogger("stagewise.data")
 

@@ -14,8 +14,8 @@ from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.config.job_config import DataLoader as LoaderSettings
 
 from stagewise.errors import ConfigError, UnsupportedCheckpointError
-from torchtitan.stagewise.data.order import Order
 from torchtitan.stagewise.data.samples import Position, Rounds, Samples, Share
+from torchtitan.stagewise.data.shuffling import Order
 
 logger = logging.getLogger("stagewise.data")
 

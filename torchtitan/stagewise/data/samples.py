@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from torchtitan.stagewise.data.order import Order
+from torchtitan.stagewise.data.shuffling import Order
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from stagewise.errors import ConfigError
 from stagewise.names import suggest
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.data import hub
-from torchtitan.stagewise.data.builtin import CORPORA
-from torchtitan.stagewise.data.columns import as_text, text_of
+from torchtitan.stagewise.data.builtin_text import CORPORA
 from torchtitan.stagewise.data.corpus import Corpus
-from torchtitan.stagewise.data.files import find_files
-from torchtitan.stagewise.data.formats import READERS, ReadOptions, format_suffix, read_documents
+from torchtitan.stagewise.data.files.listing import find_files
+from torchtitan.stagewise.data.files.readers import READERS, ReadOptions, format_suffix, read_documents
+from torchtitan.stagewise.data.files.text_column import as_text, text_of
 
 Section = Literal["training", "validation"]
 

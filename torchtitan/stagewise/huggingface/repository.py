@@ -9,7 +9,7 @@ from stagewise.errors import ConfigError
 from stagewise.tools.model_config import CONFIG_FILE, ModelConfig, read_model_config
 from stagewise.tools.paths import is_file, what_instead
 from torchtitan.stagewise.data import hub
-from torchtitan.stagewise.data.child import run_in_child
+from torchtitan.stagewise.data.child_process import run_in_child
 from torchtitan.stagewise.huggingface.tensor_files import INDEX_FILE, SINGLE_FILE, indexed_files
 
 GENERATION_FILE = "generation_config.json"

@@ -24,7 +24,7 @@ from stagewise.errors import ConfigError, StagewiseError
 from torchtitan.stagewise.config import JobConfig, load_config, ranks_needed
 from torchtitan.stagewise.launch import console
 from torchtitan.stagewise.launch.preflight import check_job
-from torchtitan.stagewise.launch.rank import main as run_rank
+from torchtitan.stagewise.launch.rank_main import main as run_rank
 from torchtitan.stagewise.patches import upstream as patches
 from torchtitan.stagewise.patches.device import cpu_threads, gpu_count
 

@@ -7,8 +7,8 @@ import pytest
 from torchtitan.config import JobConfig as UpstreamConfig
 
 from torchtitan.stagewise.config import JobConfig, check_world_size, load_config
-from torchtitan.stagewise.config.keys import Keys
-from torchtitan.stagewise.config.legacy import OLD_KEYS
+from torchtitan.stagewise.config.dotted_keys import Keys
+from torchtitan.stagewise.config.legacy_keys import OLD_KEYS
 
 ROOT = Path(__file__).parents[4]
 

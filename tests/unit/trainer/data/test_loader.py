@@ -20,14 +20,14 @@ from tests.unit.trainer.data.jobs import (
     write_shards,
     write_tiktoken,
 )
-from torchtitan.stagewise.data import build_dataloader, build_tokenizer, streamed
+from torchtitan.stagewise.data import build_dataloader, build_tokenizer, streamed_samples
 
 both_modes = pytest.mark.parametrize("mode", ["cache", "stream"])
 
 
 @pytest.fixture(autouse=True)
 def texts(isolated, monkeypatch):
-    monkeypatch.setattr(streamed, "_BLOCK_ROWS", 8)  # Several blocks in each shard.
+    monkeypatch.setattr(streamed_samples, "_BLOCK_ROWS", 8)  # Several blocks in each shard.
     return write_shards("data")
 
 

@@ -4,7 +4,7 @@ import pytest
 from stagewise import ConfigError
 from tests.unit.trainer.data.jobs import job, samples_in, take, windows_of, write_shards
 from torchtitan.stagewise.data import build_validation_dataloader
-from torchtitan.stagewise.data.builtin import CORPORA
+from torchtitan.stagewise.data.builtin_text import CORPORA
 
 
 @pytest.fixture(params=["cached", "streamed"])

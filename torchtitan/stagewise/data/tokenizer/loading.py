@@ -8,11 +8,11 @@ from stagewise.errors import ConfigError
 from stagewise.names import summarize_names
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.data import hub
-from torchtitan.stagewise.data.builtin import builtin_tokenizer
-from torchtitan.stagewise.data.cache import cache_root
-from torchtitan.stagewise.data.child import run_in_child
-from torchtitan.stagewise.data.decoding import LFS_POINTER
-from torchtitan.stagewise.data.tokenizer import (
+from torchtitan.stagewise.data.builtin_text import builtin_tokenizer
+from torchtitan.stagewise.data.child_process import run_in_child
+from torchtitan.stagewise.data.disk_cache import cache_root
+from torchtitan.stagewise.data.files.decoding import LFS_POINTER
+from torchtitan.stagewise.data.tokenizer.backends import (
     SETTINGS_FILES,
     JsonTokenizer,
     SentencePieceTokenizer,

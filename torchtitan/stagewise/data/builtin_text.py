@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from torchtitan.stagewise.data.cache import CacheEntry, digest
+from torchtitan.stagewise.data.disk_cache import CacheEntry, digest
 
 _TRAINER_OPTIONS: dict[str, Any] = {
     "model_type": "bpe",

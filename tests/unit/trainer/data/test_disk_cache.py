@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from stagewise import ConfigError, StagewiseError
-from torchtitan.stagewise.data.cache import CacheEntry
-from torchtitan.stagewise.data.child import run_in_child
+from torchtitan.stagewise.data.child_process import run_in_child
+from torchtitan.stagewise.data.disk_cache import CacheEntry
 
 fork = multiprocessing.get_context("fork")
 

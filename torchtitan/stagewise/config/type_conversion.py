@@ -16,7 +16,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import tomli
 
 from stagewise.names import suggest
-from torchtitan.stagewise.config.schedules import SCHEDULES
+from torchtitan.stagewise.config.pipeline_schedules import SCHEDULES
 from torchtitan.stagewise.config.settings import Setting, as_toml
 
 # Upstream types these as plain strings, and finds a wrong one only after the ranks have started.

@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 import torchtitan.config as upstream
 
 from stagewise.names import suggest
-from torchtitan.stagewise.config.legacy import OLD_KEYS, same_value_key
+from torchtitan.stagewise.config.legacy_keys import OLD_KEYS, same_value_key
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.config.settings import Setting
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan.stagewise.data.order import Order
+from torchtitan.stagewise.data.shuffling import Order
 
 
 def permutation(seed, count, epoch=0):

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchtitan.stagewise.config.keys import Keys
-from torchtitan.stagewise.config.legacy import (
+from torchtitan.stagewise.config.dotted_keys import Keys
+from torchtitan.stagewise.config.legacy_keys import (
     MICROBATCHES,
     OLD_CONVERTERS,
     OLD_KEYS,
@@ -17,7 +17,7 @@ from torchtitan.stagewise.config.legacy import (
 )
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.config.settings import Setting, Settings, Source, as_toml, places
-from torchtitan.stagewise.config.values import convert
+from torchtitan.stagewise.config.type_conversion import convert
 
 _MICROBATCH_SIZE = "parallelism.pipeline_parallel_microbatch_size"
 # Two ways to say one thing, so a flag that uses one of them overrides a file that uses the other.

@@ -15,7 +15,7 @@ import pytest
 from stagewise import ConfigError
 from tests.unit.trainer.data.jobs import job, take, tokens_of
 from torchtitan.stagewise.data import build_dataloader
-from torchtitan.stagewise.data.formats import ReadOptions, read_documents
+from torchtitan.stagewise.data.files.readers import ReadOptions, read_documents
 
 TEXTS = [
     'Café, "naïve"; Größe | 1,5',

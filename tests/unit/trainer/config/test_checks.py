@@ -8,7 +8,7 @@ from torchtitan.distributed import ParallelDims
 
 from stagewise import ConfigError
 from torchtitan.stagewise.config import check_world_size, ranks_needed
-from torchtitan.stagewise.config.schedules import NEED_A_CSV, SCHEDULES, unmet_demand
+from torchtitan.stagewise.config.pipeline_schedules import NEED_A_CSV, SCHEDULES, unmet_demand
 
 PP = "--parallelism.pipeline_parallel_degree"
 TP = "--parallelism.tensor_parallel_degree"

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.errors import ConfigError
-from torchtitan.stagewise.data.columns import as_text, find_column, same_name, text_of
-from torchtitan.stagewise.data.decoding import read_head, read_lines, refuse_known_impostors
-from torchtitan.stagewise.data.tables import read_table
+from torchtitan.stagewise.data.files.csv_reader import read_table
+from torchtitan.stagewise.data.files.decoding import read_head, read_lines, refuse_known_impostors
+from torchtitan.stagewise.data.files.text_column import as_text, find_column, same_name, text_of
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
 _BARE_DELIMITER = re.compile(r"[\t,;](?! )")  # Prose has a space after its commas.

@@ -8,8 +8,8 @@ from typing import Any
 from torchtitan.protocols import model_converter
 
 from stagewise.names import suggest
-from torchtitan.stagewise.config.degrees import ranks_needed, world_size_problems
-from torchtitan.stagewise.config.schedules import NEED_A_CSV, unmet_demand
+from torchtitan.stagewise.config.parallel_degrees import ranks_needed, world_size_problems
+from torchtitan.stagewise.config.pipeline_schedules import NEED_A_CSV, unmet_demand
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.config.settings import Problem
 

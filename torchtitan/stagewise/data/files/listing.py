@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stagewise.errors import ConfigError
 from stagewise.names import natural_key, suggest, summarize_names
-from torchtitan.stagewise.data.formats import READERS, format_suffix
+from torchtitan.stagewise.data.files.readers import READERS, format_suffix
 
 logger = logging.getLogger("stagewise.data")
 

@@ -12,7 +12,7 @@ import tokenizers
 import xxhash
 from torchtitan.components.tokenizer import BaseTokenizer
 
-from torchtitan.stagewise.data.cache import digest
+from torchtitan.stagewise.data.disk_cache import digest
 
 logger = logging.getLogger("stagewise.data")
 

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from stagewise.errors import ConfigError
-from torchtitan.stagewise.data.columns import find_column, missing_column, same_name
+from torchtitan.stagewise.data.files.text_column import find_column, missing_column, same_name
 
 logger = logging.getLogger("stagewise.data")
 

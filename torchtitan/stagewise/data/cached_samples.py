@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from torchtitan.stagewise.data.cache import CacheEntry, digest
 from torchtitan.stagewise.data.corpus import Corpus, in_blocks
-from torchtitan.stagewise.data.order import Order
+from torchtitan.stagewise.data.disk_cache import CacheEntry, digest
 from torchtitan.stagewise.data.samples import Position, Rounds, Share
-from torchtitan.stagewise.data.tokenizer import Tokenizer
+from torchtitan.stagewise.data.shuffling import Order
+from torchtitan.stagewise.data.tokenizer.backends import Tokenizer
 
 logger = logging.getLogger("stagewise.data")
 

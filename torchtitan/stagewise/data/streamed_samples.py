@@ -11,11 +11,11 @@ from itertools import chain, count, islice
 
 import numpy as np
 
-from torchtitan.stagewise.data.cache import digest
 from torchtitan.stagewise.data.corpus import Corpus, in_blocks
-from torchtitan.stagewise.data.order import Order
+from torchtitan.stagewise.data.disk_cache import digest
 from torchtitan.stagewise.data.samples import Position, Rounds, Share
-from torchtitan.stagewise.data.tokenizer import Tokenizer
+from torchtitan.stagewise.data.shuffling import Order
+from torchtitan.stagewise.data.tokenizer.backends import Tokenizer
 
 logger = logging.getLogger("stagewise.data")
 

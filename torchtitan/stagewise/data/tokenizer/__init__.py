@@ -1,0 +1,1 @@
+"""Tokenizers: one interface over three libraries, and finding the files of one."""
