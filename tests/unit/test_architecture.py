@@ -35,9 +35,11 @@ def test_only_the_command_imports_torchtitan_and_only_inside_functions():
 
 
 @pytest.mark.parametrize("patcher", ["unittest.mock", "sys.modules"])
-def test_upstream_is_patched_in_one_module(patcher):
+def test_upstream_is_patched_in_one_package(patcher):
     spellings = {"unittest.mock": ("import mock", "unittest.mock"), "sys.modules": ("sys.modules.items",)}[patcher]
-    assert [file.name for file in EXTENSION if any(text in file.read_text() for text in spellings)] == ["upstream.py"]
+    assert {file.parent.name for file in EXTENSION if any(text in file.read_text() for text in spellings)} == {
+        "patches"
+    }
 
 
 def test_the_repo_does_not_shadow_upstreams_package():

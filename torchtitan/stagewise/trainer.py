@@ -21,11 +21,10 @@ from torchtitan.train import Trainer
 
 from stagewise.errors import ConfigError, StagewiseError
 from stagewise.pipeline.ties import TiedWeights
-from torchtitan.stagewise import data
+from torchtitan.stagewise import data, patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.registry import model_record, resolve_model
 from torchtitan.stagewise.parallel.pipelining import Assembly
-from torchtitan.stagewise.patches import upstream as patches
 from torchtitan.stagewise.patches.device import gpu_count
 from torchtitan.stagewise.state.checkpoints import JobCheckpoints
 from torchtitan.stagewise.state.config_changes import tokenizer_record

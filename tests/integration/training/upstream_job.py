@@ -3,7 +3,7 @@
 from torchtitan.train import Trainer, main
 
 import tests.integration.training.probe  # noqa: F401
-from torchtitan.stagewise.patches.upstream import use_cpu
+from torchtitan.stagewise.patches import use_cpu
 
 use_cpu()
 main(Trainer)

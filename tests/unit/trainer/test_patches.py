@@ -25,7 +25,7 @@ from torchtitan.tools import utils
 from torchtitan.tools.profiling import maybe_enable_profiling
 from torchtitan.train import Trainer
 
-from torchtitan.stagewise.patches import upstream as patches
+from torchtitan.stagewise import patches
 from torchtitan.stagewise.patches.restarts import fresh_store
 
 
@@ -38,7 +38,7 @@ def test_histc_still_takes_no_integers_on_the_cpu():
     values, bins = torch.tensor([0, 2, 2]), {"bins": 3, "min": 0, "max": 3}
     with pytest.raises(NotImplementedError):
         torch.histc(values, **bins)
-    assert patches._integer_histc(values, **bins).tolist() == [1, 0, 2]
+    assert patches.cpu_training._integer_histc(values, **bins).tolist() == [1, 0, 2]
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs a machine with no GPU")

@@ -19,13 +19,13 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import elastic_launch
 
-from stagewise.checkpoint.run.schedule import PREEMPTION_SIGNALS
+from stagewise.checkpoint import PREEMPTION_SIGNALS
 from stagewise.errors import ConfigError, StagewiseError
+from torchtitan.stagewise import patches
 from torchtitan.stagewise.config import JobConfig, load_config, ranks_needed
 from torchtitan.stagewise.launch import console
 from torchtitan.stagewise.launch.preflight import check_job
 from torchtitan.stagewise.launch.rank_main import main as run_rank
-from torchtitan.stagewise.patches import upstream as patches
 from torchtitan.stagewise.patches.device import cpu_threads, gpu_count
 
 

@@ -15,11 +15,11 @@ from torchtitan.protocols.train_spec import LossFunction, ParallelizeFunction
 from stagewise.pipeline.layout import Layout
 from stagewise.pipeline.split import split_model
 from stagewise.pipeline.wrappers import canonical_names
+from torchtitan.stagewise import patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.initial_weights import InitialWeights
 from torchtitan.stagewise.models.seeds import shared_seed
 from torchtitan.stagewise.parallel.stage_layout import layout_for, stage_table
-from torchtitan.stagewise.patches import upstream as patches
 
 logger = logging.getLogger("stagewise")
 

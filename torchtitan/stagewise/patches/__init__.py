@@ -1,1 +1,30 @@
-"""Every change that Stagewise makes to upstream's code."""
+"""Every change that Stagewise makes to upstream's code. Each has a test that fails once upstream no longer needs it."""
+
+from torchtitan.stagewise.patches.compiling import (
+    cache_compiled_graphs_by_rank,
+    compiling_with_meshes_last,
+    finish_embedding_before_compiled_layers,
+)
+from torchtitan.stagewise.patches.cpu_training import (
+    attend_to_sharded_heads_on_cpu,
+    group_experts_only_on_hopper,
+    use_cpu,
+)
+from torchtitan.stagewise.patches.parallelism import BufferKeepingStage, sum_fsdp_gradients_plainly
+from torchtitan.stagewise.patches.restarts import no_restart_after, surviving_restarts
+from torchtitan.stagewise.patches.trainer_hooks import constructing_trainer, training
+
+__all__ = [
+    "BufferKeepingStage",
+    "attend_to_sharded_heads_on_cpu",
+    "cache_compiled_graphs_by_rank",
+    "compiling_with_meshes_last",
+    "constructing_trainer",
+    "finish_embedding_before_compiled_layers",
+    "group_experts_only_on_hopper",
+    "no_restart_after",
+    "sum_fsdp_gradients_plainly",
+    "surviving_restarts",
+    "training",
+    "use_cpu",
+]

@@ -1,14 +1,56 @@
-"""Keys for this start of the ranks. torchrun's store outlives a restart, with the dead ranks' addresses in it."""
+"""Restarts by torchrun's agent, whose store outlives the ranks with all that they put in it."""
 
+import contextlib
+import signal
 import time
 import uuid
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
+from torch.distributed.elastic.agent.server import SimpleElasticAgent, WorkerGroup
+from torch.distributed.elastic.multiprocessing.api import SignalException
 
 from stagewise.errors import StagewiseError
 
 _CURRENT = "stagewise/attempt"
+
+
+@contextlib.contextmanager
+def no_restart_after(stop_signals: Sequence[int]) -> Iterator[None]:
+    """A rank that is still starting dies of a stop signal, which torchrun's agent would take for a crash."""
+    restart = SimpleElasticAgent._restart_workers
+
+    def unless_stopped(agent: SimpleElasticAgent, workers: WorkerGroup) -> None:
+        if stop_signals:
+            raise SignalException("told to stop", signal.Signals(stop_signals[0]))
+        restart(agent, workers)
+
+    with mock.patch.object(SimpleElasticAgent, "_restart_workers", unless_stopped):
+        yield
+
+
+@contextlib.contextmanager
+def surviving_restarts() -> Iterator[None]:
+    """After a restart by torchrun, ranks would read their peers' addresses from before it, and fail to connect."""
+    initialize = dist.init_process_group
+
+    def with_fresh_store(*, backend: str, timeout: timedelta, **options: Any) -> None:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        store.set_timeout(timeout)
+        initialize(
+            backend,
+            timeout=timeout,
+            store=fresh_store(store, rank, size, timeout),
+            rank=rank,
+            world_size=size,
+            **options,
+        )
+
+    with mock.patch.object(dist, "init_process_group", with_fresh_store):
+        yield
 
 
 def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
