@@ -42,7 +42,7 @@ def write_input(folder: Path, sizes: dict[str, int], layers: int) -> None:
     import torch.distributed.checkpoint as dcp
 
     from stagewise.tools.model_config import read_model_config
-    from stagewise.tools.reference import Reference
+    from stagewise.tools.reference_model import Reference
 
     config = {"model_type": "llama", "num_attention_heads": 32, "num_hidden_layers": layers, **sizes}
     (folder / "config.json").write_text(json.dumps(config))

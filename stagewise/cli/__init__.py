@@ -7,11 +7,11 @@ from typing import NoReturn
 
 import typer
 
-from stagewise.cli import checking, converting, repairing
+from stagewise.cli import diff, export, import_model, inspect, plan, repair, verify
 
 app = typer.Typer(
     name="stagewise",
-    help="See, prove, mend and convert PyTorch distributed checkpoints, with no GPU and no process group.\n\n"
+    help="Inspect, verify, repair and convert PyTorch distributed checkpoints, with no GPU and no process group.\n\n"
     "Paths may be fsspec URLs. The exit status is 0 when all is well, 1 on a finding and 2 on wrong use.",
     epilog="\b\nExamples:\n"
     "  stagewise inspect outputs/checkpoint\n"
@@ -23,17 +23,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command("inspect", short_help="Show what a checkpoint or a run's folder holds.")(checking.inspect)
-app.command("verify", short_help="Check that a checkpoint is whole and undamaged.")(checking.verify)
-app.command("diff", short_help="Compare two checkpoints of any layouts.")(checking.diff)
-app.command("repair", short_help="Join stages that were each numbered from 0.")(repairing.repair)
-app.command("export", short_help="Write a Hugging Face model or one torch.save file.")(converting.export)
-app.command("import", short_help="Make a checkpoint of a Hugging Face model.")(converting.import_)
+app.command("inspect", short_help="Show what a checkpoint or a run's folder holds.")(inspect.inspect)
+app.command("verify", short_help="Check that a checkpoint is whole and undamaged.")(verify.verify)
+app.command("diff", short_help="Compare two checkpoints of any layouts.")(diff.diff)
+app.command("repair", short_help="Join stages that were each numbered from 0.")(repair.repair)
+app.command("export", short_help="Write a Hugging Face model or one torch.save file.")(export.export)
+app.command("import", short_help="Make a checkpoint of a Hugging Face model.")(import_model.import_model)
 app.command(
     "plan",
     short_help="Show a job's stages, memory and checkpoint size.",
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)(converting.plan)
+)(plan.plan)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -8,15 +8,15 @@ from typing import Any
 
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.index import Contents, Entry, Role, Shape
+from stagewise.checkpoint.format.key_patterns import split_optimizer_name, stage_prefix, without_stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.names import fold_names, natural_key, split_at_layer, summarize_names
 from stagewise.tools.findings import Finding, coverage_findings, file_findings
-from stagewise.tools.naming import split_optimizer_name, stage_prefix, without_stage_prefix
+from stagewise.tools.key_heuristics import writer_of
 from stagewise.tools.paths import open_checkpoint
-from stagewise.tools.signs import writer_of
 from stagewise.tools.tensors import dtype_name
 from stagewise.tools.verify import name_findings
 

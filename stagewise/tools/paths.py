@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.index import role_by_name
+from stagewise.checkpoint.format.key_patterns import without_stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Sink, location_of
 from stagewise.errors import CheckpointNotFoundError, ConfigError
-from stagewise.tools.naming import without_stage_prefix
 
 RESCUE_PART = re.compile(r"rank-([0-9]+)\.part-([0-9]+)")
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")

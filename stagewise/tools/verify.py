@@ -9,12 +9,12 @@ from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import CorruptCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
+from stagewise.tools.data_checks import Scan, scan_checkpoint
 from stagewise.tools.findings import Finding, about, coverage_findings, file_findings
+from stagewise.tools.key_heuristics import find_signs
 from stagewise.tools.paths import open_checkpoint
 from stagewise.tools.progress import Progress
-from stagewise.tools.reference import Reference, Shapes
-from stagewise.tools.scan import Scan, scan_checkpoint
-from stagewise.tools.signs import find_signs
+from stagewise.tools.reference_model import Reference, Shapes
 
 
 @dataclass

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stagewise.checkpoint.format.index import Role
+from stagewise.checkpoint.format.key_patterns import layer_lists
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import fold_names, printable, split_at_layer, summarize_names
-from stagewise.tools.naming import layer_lists
-from stagewise.tools.repair.parts import Part
+from stagewise.tools.repair.saved_stages import Part
 
 
 @dataclass

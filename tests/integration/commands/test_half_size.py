@@ -9,7 +9,7 @@ import transformers
 
 from stagewise.checkpoint.storage import open_store
 from stagewise.tools.repair import Choices, open_source, plan_repair, write_repair
-from stagewise.tools.repair.order import AmbiguousOrderError
+from stagewise.tools.repair.stage_order import AmbiguousOrderError
 from stagewise.tools.verify import verify_checkpoint
 from tests.integration.commands import on_ranks
 from tests.integration.commands.running import packages_imported, stagewise

@@ -17,7 +17,7 @@ from stagewise.errors import (
 )
 from stagewise.tools.diff import diff_checkpoints
 from stagewise.tools.repair import Choices, open_source, plan_repair, write_repair
-from stagewise.tools.repair.order import AmbiguousOrderError
+from stagewise.tools.repair.stage_order import AmbiguousOrderError
 from tests.unit.tools import samples
 from tests.unit.tools.samples import assert_same, full_state, stages_of, stock_read, stock_save, trained, with_prefixes
 

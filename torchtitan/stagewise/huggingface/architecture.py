@@ -12,7 +12,7 @@ from stagewise.checkpoint.storage import PathLike
 from stagewise.errors import ConfigError
 from stagewise.names import printable
 from stagewise.tools.model_config import ModelConfig
-from stagewise.tools.reference import Shapes
+from stagewise.tools.reference_model import Shapes
 from torchtitan.stagewise.huggingface.repository import config_of
 from torchtitan.stagewise.models.registry import LlamaArgs
 

@@ -17,7 +17,7 @@ from stagewise.tools.export import Written, require_whole
 from stagewise.tools.model_config import CONFIG_FILE
 from stagewise.tools.paths import open_checkpoint, unused_folder, whole_file
 from stagewise.tools.progress import Meter, Progress
-from stagewise.tools.reference import Reference, Spelling
+from stagewise.tools.reference_model import Reference, Spelling
 from stagewise.tools.tensors import SLAB_ELEMENTS, dtype_name, read_tensor, same_bits
 from stagewise.tools.verify import model_shapes
 from torchtitan.stagewise.config import load_config

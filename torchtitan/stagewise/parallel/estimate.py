@@ -10,7 +10,7 @@ from torchtitan.config import TORCH_DTYPE_MAP
 from stagewise.names import fold_names
 from stagewise.pipeline.layout import Layout
 from stagewise.pipeline.planning import plan_stages
-from stagewise.tools.reference import Reference
+from stagewise.tools.reference_model import Reference
 from torchtitan.stagewise.config import JobConfig, check_world_size, load_config, ranks_needed
 from torchtitan.stagewise.models.registry import build_on_meta, resolve_model
 from torchtitan.stagewise.parallel.stage_layout import layout_for

@@ -20,7 +20,7 @@ from stagewise.checkpoint.state.items import is_dense
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.names import printable
-from stagewise.tools.repair.parts import Part, Path, Source, Value, sorted_by_role
+from stagewise.tools.repair.saved_stages import Part, Path, Source, Value, sorted_by_role
 
 _ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and the padding that follow.
 _USUAL_KEYS = {"model": r"model_state(_dict)?|state_dict|module", "optimizer": r"opt(im(izer)?)?(_state(_dict)?)?"}

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from stagewise.checkpoint.format.data_file import block_checksums
 from stagewise.checkpoint.format.index import Role
+from stagewise.checkpoint.format.key_patterns import is_embedding, is_head
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import fold_numbers, printable, split_at_layer, summarize_names
-from stagewise.tools.naming import is_embedding, is_head
-from stagewise.tools.repair.parts import Part, Source
+from stagewise.tools.repair.saved_stages import Part, Source
 
 PLACEMENTS = ("loop", "v")
 

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.format.key_patterns import stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import PathLike, open_store
 from stagewise.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError, IncompleteCheckpointError
 from stagewise.names import natural_key
 from stagewise.tools.findings import coverage_findings, file_findings
-from stagewise.tools.naming import stage_prefix
 from stagewise.tools.paths import RESCUE_PART, TORCH_SUFFIXES, is_file, locate_file, what_instead
-from stagewise.tools.reference import Reference
-from stagewise.tools.repair.parts import Part, Source, Value, sorted_by_role
-from stagewise.tools.repair.rescued import read_rescue
-from stagewise.tools.repair.stage_files import read_stage_files
+from stagewise.tools.reference_model import Reference
+from stagewise.tools.repair.rescue_folder import read_rescue
+from stagewise.tools.repair.saved_stages import Part, Source, Value, sorted_by_role
+from stagewise.tools.repair.torch_save_files import read_stage_files
 from stagewise.tools.tensors import read_whole
 from stagewise.tools.verify import name_findings
 

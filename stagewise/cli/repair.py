@@ -1,4 +1,4 @@
-"""The ``repair`` command."""
+"""``stagewise repair``: one checkpoint from stages that were each numbered from 0."""
 
 import dataclasses
 import sys
@@ -7,14 +7,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stagewise.cli import reports
-from stagewise.cli.checking import Against, read_reference
-from stagewise.cli.terminal import AsJson, errors_as_one_line, print_json, progress_bar, say
+from stagewise.cli.options import Against, read_reference
+from stagewise.cli.reports import (
+    plural,
+    show_notes,
+    show_written,
+)
+from stagewise.cli.terminal import AsJson, errors_as_one_line, print_json, progress_bar, say, table
 from stagewise.errors import ConfigError
 
 if TYPE_CHECKING:
     from stagewise.tools.repair import Choices, RepairPlan
-    from stagewise.tools.repair.parts import Source
+    from stagewise.tools.repair.saved_stages import Source
 
 
 class Placement(StrEnum):
@@ -75,21 +79,29 @@ def repair(
             out = None if no_out else unused_folder(paths[-1], *map(open_store, inputs))
             plan, written = _plan_or_ask(source, choices, as_json), None
             if not as_json:
-                reports.show_repair_plan(plan)
+                show_repair_plan(plan)
             if out and not dry_run:
                 with progress_bar("Writing") as progress:
                     written = write_repair(plan, out, progress)
     if as_json:
         print_json({"stages": plan.stages, "renamed": plan.renamed, "notes": plan.notes, "written": written})
     elif written:
-        reports.show_written(written)
+        show_written(written)
     else:
         say("Dry run: nothing was written.")
 
 
+def show_repair_plan(plan: "RepairPlan") -> None:
+    rows = [(s.stage, s.source, s.old_layers, "->" if s.old_layers else "", s.new_layers, s.kept) for s in plan.stages]
+    table([">stage", "from", "layers", "", "become", "names that stay"], rows)
+    optimizer = sum(value.role == "optimizer" for value in plan.values.values())
+    say(f"{plural(optimizer, 'optimizer key')} follow their weights." if optimizer else "There is no optimizer state.")
+    show_notes(plan.notes)
+
+
 def _plan_or_ask(source: "Source", choices: "Choices", as_json: bool) -> "RepairPlan":
     from stagewise.tools.repair import plan_repair
-    from stagewise.tools.repair.order import AmbiguousOrderError
+    from stagewise.tools.repair.stage_order import AmbiguousOrderError
 
     try:
         return plan_repair(source, choices)

@@ -13,7 +13,7 @@ from stagewise.checkpoint.storage import Store
 from stagewise.errors import IncompleteCheckpointError
 from stagewise.names import fold_numbers, summarize_names
 from stagewise.tools.paths import RESCUE_PART
-from stagewise.tools.repair.parts import Part, Source, Value
+from stagewise.tools.repair.saved_stages import Part, Source, Value
 
 Shards = dict[Box, tuple[StoredCheckpoint, Chunk]]
 Fingerprints = dict[str, Any]

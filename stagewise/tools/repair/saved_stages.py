@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from stagewise.checkpoint.format.index import Role, Shape, role_by_name
+from stagewise.checkpoint.format.key_patterns import without_stage_prefix
 from stagewise.errors import KeyCollisionError
 from stagewise.names import printable
-from stagewise.tools.naming import without_stage_prefix
 from stagewise.tools.tensors import same_value
 
 Path = tuple[str | int, ...]

@@ -1,35 +1,22 @@
-"""The commands that may need a torchtitan model: ``export``, ``import`` and ``plan``."""
+"""``stagewise export``: a checkpoint as a Hugging Face model or one ``torch.save`` file."""
 
 import re
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from stagewise.cli import reports
+from stagewise.cli.options import Dtype, torch_dtype
+from stagewise.cli.reports import show_written
 from stagewise.cli.terminal import AsJson, errors_as_one_line, print_json, progress_bar
 from stagewise.errors import ConfigError
 
-if TYPE_CHECKING:
-    import torch
-
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-
-
-class Precision(StrEnum):
-    FLOAT32 = "float32"
-    BFLOAT16 = "bfloat16"
-    FLOAT16 = "float16"
 
 
 class Format(StrEnum):
     HF = "hf"
     TORCH = "torch"
-
-
-Dtype = Annotated[
-    Precision | None, typer.Option(help="Convert floating-point weights. By default they stay as stored.")
-]
 
 
 def export(
@@ -64,7 +51,7 @@ def export(
             if config or tokenizer or shard_size:
                 raise ConfigError("--config, --tokenizer and --shard-size are for Hugging Face's format only.")
             roles = list(Role) if all_state else [Role.MODEL]
-            written = export_to_file(path, out, dtype=_dtype(dtype), roles=roles, progress=progress)
+            written = export_to_file(path, out, dtype=torch_dtype(dtype), roles=roles, progress=progress)
         elif all_state:
             raise ConfigError("Hugging Face's format holds weights only. For --all-state, end OUT with .pt.")
         else:
@@ -76,59 +63,13 @@ def export(
             written = export_to_hf(
                 path,
                 out,
-                dtype=_dtype(dtype),
+                dtype=torch_dtype(dtype),
                 config=config,
                 tokenizer=tokenizer,
                 shard_bytes=shard_bytes,
                 progress=progress,
             )
-    (print_json if as_json else reports.show_written)(written)
-
-
-def import_(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")],
-    out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder.")],
-    dtype: Dtype = None,
-    as_json: AsJson = False,
-) -> None:
-    """Make a checkpoint of a Llama, Mistral or Qwen3 model, for checkpoint.initial_load_path under any layout.
-
-    \b
-    Examples:
-      stagewise import HuggingFaceTB/SmolLM2-135M-Instruct pretrained
-      stagewise import ./Meta-Llama-3-8B s3://bucket/llama3-8b
-    """
-    from torchtitan.stagewise.huggingface import import_from_hf
-
-    with errors_as_one_line(as_json), progress_bar("Importing") as progress:
-        written = import_from_hf(model, out, dtype=_dtype(dtype), progress=progress)
-    (print_json if as_json else reports.show_written)(written)
-
-
-def plan(
-    context: typer.Context,
-    config: Annotated[str, typer.Argument(metavar="CONFIG [--section.key value]...", help="A job's TOML file.")],
-    ranks: Annotated[int | None, typer.Option(min=1, help="All ranks. By default, the fewest that run it.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show a job's stages, the state's memory on each rank and the size of its checkpoints. Nothing is allocated.
-
-    \b
-    Examples:
-      stagewise plan train_configs/llama3_8b.toml
-      stagewise plan train_configs/llama3_70b.toml --ranks 512 --model.flavor 405B
-    """
-    from torchtitan.stagewise.parallel.estimate import estimate_job
-
-    with errors_as_one_line(as_json):
-        estimate = estimate_job(config, context.args, ranks)
-    (print_json if as_json else reports.show_estimate)(estimate)
-
-
-def _dtype(precision: Precision | None) -> "torch.dtype | None":
-    import torch
-
-    return getattr(torch, precision) if precision else None
+    (print_json if as_json else show_written)(written)
 
 
 def _size(written: str) -> int:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from stagewise.checkpoint.format.index import Role, Shape
+from stagewise.checkpoint.format.key_patterns import OptimizerName, container_prefix, split_optimizer_name
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import printable, summarize_names
-from stagewise.tools.naming import OptimizerName, container_prefix, split_optimizer_name
-from stagewise.tools.repair.parts import Part, Value, plain_name
+from stagewise.tools.repair.saved_stages import Part, Value, plain_name
 
 MEMBER_LISTS = (".params", ".param_names")
 _WAY_OUT = "Pass --weights-only to repair the weights without it."

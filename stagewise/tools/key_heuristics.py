@@ -5,9 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stagewise.checkpoint.format.index import Contents, Entry, Role
-from stagewise.names import fold_names, fold_numbers, printable, split_at_layer
-from stagewise.tools.findings import Finding, about
-from stagewise.tools.naming import (
+from stagewise.checkpoint.format.key_patterns import (
     container_prefix,
     is_embedding,
     is_head,
@@ -15,6 +13,8 @@ from stagewise.tools.naming import (
     split_optimizer_name,
     stage_prefix,
 )
+from stagewise.names import fold_names, fold_numbers, printable, split_at_layer
+from stagewise.tools.findings import Finding, about
 
 _WRITER = re.compile(r"__([0-9]+)_[0-9]+\.")
 _LAYERS = re.compile(r"(layers?|blocks?|(^|\.)h)\.$")

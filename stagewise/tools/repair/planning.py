@@ -7,17 +7,17 @@ from functools import partial
 
 from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import PER_RANK_KEY, Contents, Entry, Role
+from stagewise.checkpoint.format.key_patterns import layer_lists, matches, split_optimizer_name
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import natural_key, printable, split_at_layer, summarize_names
 from stagewise.tools.export import Written
-from stagewise.tools.naming import layer_lists, matches, split_optimizer_name
 from stagewise.tools.progress import Meter, Progress
-from stagewise.tools.reference import Reference
-from stagewise.tools.repair import order
-from stagewise.tools.repair.optimizer import MEMBER_LISTS, follow_parameters
-from stagewise.tools.repair.parts import Part, Source, Value
+from stagewise.tools.reference_model import Reference
+from stagewise.tools.repair import stage_order
+from stagewise.tools.repair.optimizer_state import MEMBER_LISTS, follow_parameters
 from stagewise.tools.repair.renumber import Span, colliding_lists, describe, new_name, renumber
+from stagewise.tools.repair.saved_stages import Part, Source, Value
 from stagewise.tools.verify import name_findings
 
 
@@ -59,7 +59,7 @@ class RepairPlan:
 def plan_repair(source: Source, choices: Choices | None = None) -> RepairPlan:
     """Find every entry's true name, or raise. Only entries that several stages hold are read, to compare them."""
     choices, notes = choices or Choices(), list(source.notes)
-    dropped = [order.find_part(source.parts, word) for word in choices.drop]
+    dropped = [stage_order.find_part(source.parts, word) for word in choices.drop]
     parts = [part for part in source.parts if part not in dropped]
     if not parts:
         raise ConfigError(f"no stage of {source.where} is left to repair. Drop fewer.")
@@ -108,24 +108,25 @@ def write_repair(plan: RepairPlan, out: Store, progress: Progress | None = None)
 
 def _stages(source: Source, parts: list[Part], choices: Choices) -> list[Part]:
     """The part that each stage comes from, in pipeline order."""
-    if choices.placement not in (None, *order.PLACEMENTS) or choices.stages_per_rank < 1:
+    if choices.placement not in (None, *stage_order.PLACEMENTS) or choices.stages_per_rank < 1:
         raise ConfigError("the placement must be loop or v, and a rank must hold at least one stage.")
     if choices.order:
-        stages = order.given_order(parts, choices.order)
+        stages = stage_order.given_order(parts, choices.order)
     else:
-        stages = order.labelled_order(source, parts, choices.placement)
+        stages = stage_order.labelled_order(source, parts, choices.placement)
     one_part_a_rank = len({part.numbers[:1] or part.label for part in parts}) == len(parts)
     if choices.stages_per_rank > 1:
         stages = [
-            stages[rank] for rank, _ in order.deal(len(stages), choices.stages_per_rank, choices.placement or "loop")
+            stages[rank]
+            for rank, _ in stage_order.deal(len(stages), choices.stages_per_rank, choices.placement or "loop")
         ]
     elif choices.placement and (one_part_a_rank or choices.order):
         raise ConfigError("--placement also needs --stages-per-rank here, to cut each rank's layers into stages.")
     if not choices.order:
-        order.check_ends(stages, parts)
-        order.check_distinct(parts)
+        stage_order.check_ends(stages, parts)
+        stage_order.check_distinct(parts)
         if not choices.against:
-            order.check_last_stage(stages, source.where)
+            stage_order.check_last_stage(stages, source.where)
     return stages
 
 
@@ -163,7 +164,7 @@ def _one_copy(copies: list[tuple[Part | None, Value, str]], parts: list[Part], t
         return first.holding(list(dict.fromkeys(member for _, value, _ in copies for member in value.read())))
     for pattern, word in take.items():
         if matches(first.name, pattern) or matches(weight, pattern):
-            chosen = order.find_part(parts, word)
+            chosen = stage_order.find_part(parts, word)
             if own := [value for part, value, _ in copies if part is chosen]:
                 return own[0]
     if all(first.equals(value) for _, value, _ in copies[1:]):

@@ -1,0 +1,113 @@
+"""``stagewise inspect``: what a checkpoint or a run holds."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stagewise.cli.options import CheckpointOrRun
+from stagewise.cli.reports import format_degrees, plural, rank_color, show_findings, show_heading, show_ties
+from stagewise.cli.terminal import AsJson, bar, errors_as_one_line, print_json, say, table, text
+from stagewise.names import format_bytes
+
+if TYPE_CHECKING:
+    from stagewise.tools.inspect import Overview, RunOverview
+
+
+_MAP_TITLES = {
+    "layout": "Stages",
+    "prefixes": "Stages, by the prefix of their keys",
+    "files": "No stages are recorded. What each rank wrote",
+}
+
+
+def inspect(
+    path: CheckpointOrRun,
+    keys: Annotated[bool, typer.Option("--keys", help="List every key with its dtype, shape and size.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a checkpoint's step, size, stages, ties and state, or the steps of a run. No tensor is read.
+
+    \b
+    Examples:
+      stagewise inspect outputs/checkpoint
+      stagewise inspect s3://bucket/run/checkpoint/step-100 --keys
+    """
+    from stagewise.tools.inspect import inspect_checkpoint, inspect_run
+    from stagewise.tools.paths import find_run
+
+    with errors_as_one_line(as_json):
+        if run := find_run(path):
+            (print_json if as_json else show_run)(inspect_run(run))
+        elif as_json:
+            print_json(inspect_checkpoint(path))
+        else:
+            show_checkpoint(inspect_checkpoint(path), keys)
+
+
+def show_checkpoint(overview: "Overview", list_keys: bool) -> None:
+    model = overview.details.get("model")
+    facts = {
+        "step": overview.step,
+        "format": f"Stagewise {overview.format_version}" if overview.format_version else "DCP, from elsewhere",
+        "model": f"{model.get('name')} {model.get('flavor')}" if isinstance(model, dict) else None,
+        "parameters": f"{overview.parameters:,}",
+        "size": f"{format_bytes(overview.bytes)} in {plural(overview.files, 'data file')}",
+        "dtypes": ", ".join(f"{name} {format_bytes(size)}" for name, size in overview.dtypes.items()) or None,
+        "degrees": format_degrees(overview.degrees) or None,
+    }
+    say(text(overview.path, "bold"))
+    table(["", ""], [(text(name, "dim"), value) for name, value in facts.items() if value is not None])
+    if overview.stages_from:
+        show_heading(_MAP_TITLES[overview.stages_from])
+        _stage_map(overview)
+    show_ties(overview.ties)
+    show_heading("State")
+    state = [(role, f"{s.entries:,}", format_bytes(s.bytes), s.summary) for role, s in overview.state.items()]
+    absent = [] if "optimizer" in overview.state else [("optimizer", 0, "", "none: weights only")]
+    table(["kind", ">keys", ">size", "holds"], state + absent)
+    if list_keys:
+        show_heading("Keys")
+        rows = [
+            (key.name, key.dtype, "" if key.shape is None else list(key.shape), format_bytes(key.bytes), key.shards)
+            for key in overview.keys
+        ]
+        table(["name", "dtype", "shape", ">size", ">shards"], rows)
+    if overview.findings:
+        say()
+        show_findings(overview.findings)
+
+
+def show_run(run: "RunOverview") -> None:
+    say(text(run.path, "bold"))
+    rows = [
+        (
+            row.step,
+            text(row.health, "green" if row.health == "ok" else "red"),
+            "" if row.bytes is None else format_bytes(row.bytes),
+            ", ".join(row.state),
+            text("<- resume", "bold") if row.step == run.resume else row.problem,
+        )
+        for row in run.steps
+    ]
+    table([">step", "health", ">size", "state", ""], rows)
+    if run.set_aside:
+        say("Set aside:", ", ".join(run.set_aside))
+    if run.resume is not None:
+        say(f"A resume would take step {run.resume}. Tensors were not read: `stagewise verify` finds changed bytes.")
+    elif all(row.health == "unfinished" for row in run.steps):
+        say("No step is committed, so the job would start from scratch.")
+    else:
+        say("A resume would stop with an error.")
+
+
+def _stage_map(overview: "Overview") -> None:
+    largest = max(stage.weight_bytes + stage.optimizer_bytes for stage in overview.stages)
+    rows, previous = [], None
+    for stage in sorted(overview.stages, key=lambda stage: stage.rank):
+        color = rank_color(stage.rank)
+        rank = text(stage.rank if stage.rank != previous else "", color)
+        picture = bar([(stage.weight_bytes, color), (stage.optimizer_bytes, color)], largest)
+        sizes = format_bytes(stage.weight_bytes), format_bytes(stage.optimizer_bytes)
+        rows.append((rank, "-" if stage.index is None else stage.index, ", ".join(stage.modules), *sizes, picture))
+        previous = stage.rank
+    table([">rank", ">stage", "modules", ">weights", ">optimizer", ""], rows)

@@ -1,0 +1,50 @@
+"""The arguments that several commands take."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    import torch
+
+    from stagewise.tools.reference_model import Reference
+
+
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+CheckpointOrRun = Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint, or a run's folder of steps.")]
+
+
+Against = Annotated[
+    str | None,
+    typer.Option(metavar="CONFIG", help="The model to compare with: a job's TOML, or a config.json or its folder."),
+]
+
+
+Dtype = Annotated[
+    Precision | None, typer.Option(help="Convert floating-point weights. By default they stay as stored.")
+]
+
+
+def read_reference(against: str | None) -> "Reference | None":
+    if against is None:
+        return None
+    if against.lower().endswith(".toml"):
+        from torchtitan.stagewise.parallel.estimate import job_reference
+
+        return job_reference(against)
+    from stagewise.tools.model_config import read_model_config
+    from stagewise.tools.reference_model import Reference
+
+    return Reference.from_config(read_model_config(against))
+
+
+def torch_dtype(precision: Precision | None) -> "torch.dtype | None":
+    import torch
+
+    return getattr(torch, precision) if precision else None

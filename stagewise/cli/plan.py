@@ -1,0 +1,64 @@
+"""``stagewise plan``: a job's stages, memory and checkpoint size."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stagewise.cli.reports import format_degrees, plural, rank_color, show_heading, show_ties
+from stagewise.cli.terminal import AsJson, bar, errors_as_one_line, print_json, say, table, text
+from stagewise.names import format_bytes
+
+if TYPE_CHECKING:
+    from torchtitan.stagewise.parallel.estimate import Estimate
+
+
+def plan(
+    context: typer.Context,
+    config: Annotated[str, typer.Argument(metavar="CONFIG [--section.key value]...", help="A job's TOML file.")],
+    ranks: Annotated[int | None, typer.Option(min=1, help="All ranks. By default, the fewest that run it.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a job's stages, the state's memory on each rank and the size of its checkpoints. Nothing is allocated.
+
+    \b
+    Examples:
+      stagewise plan train_configs/llama3_8b.toml
+      stagewise plan train_configs/llama3_70b.toml --ranks 512 --model.flavor 405B
+    """
+    from torchtitan.stagewise.parallel.estimate import estimate_job
+
+    with errors_as_one_line(as_json):
+        estimate = estimate_job(config, context.args, ranks)
+    (print_json if as_json else show_estimate)(estimate)
+
+
+def show_estimate(estimate: "Estimate") -> None:
+    say(text(estimate.model, "bold"), f"with {estimate.parameters:,} parameters in {estimate.dtype}")
+    how = [plural(estimate.world_size, "rank"), format_degrees(estimate.degrees), estimate.schedule]
+    say(", ".join(filter(None, how)))
+    show_heading("Stages")
+    largest = max(stage.weight_bytes for stage in estimate.stages)
+    rows = [
+        (
+            *(stage.index, stage.rank, ", ".join(stage.modules), f"{stage.parameters:,}"),
+            *(format_bytes(stage.weight_bytes), bar([(stage.weight_bytes, rank_color(stage.rank))], largest)),
+        )
+        for stage in estimate.stages
+    ]
+    table([">stage", ">rank", "modules", ">parameters", ">weights", ""], rows)
+    show_ties(estimate.ties)
+    show_heading("State on each device, before activations and communication buffers")
+    memory = [
+        (r.rank, r.devices, *map(format_bytes, (r.weight_bytes, r.gradient_bytes, r.optimizer_bytes, r.total_bytes)))
+        for r in estimate.ranks
+    ]
+    table([">pipeline rank", ">devices", ">weights", ">gradients", ">optimizer", ">total"], memory)
+    show_heading("Checkpoint")
+    say(
+        f"{format_bytes(estimate.checkpoint_bytes)} a step,",
+        f"of which {format_bytes(estimate.weights_checkpoint_bytes)} is weights.",
+    )
+    if kept := estimate.kept_checkpoints:
+        say(
+            f"Up to {format_bytes((kept + 1) * estimate.checkpoint_bytes)} on disk: {kept} kept, and one being written."
+        )
