@@ -42,11 +42,11 @@ def write_input(folder: Path, sizes: dict[str, int], layers: int) -> None:
     import torch.distributed.checkpoint as dcp
 
     from stagewise.tools.model_config import read_model_config
-    from stagewise.tools.reference_model import Reference
+    from stagewise.tools.reference_model import ReferenceModel
 
     config = {"model_type": "llama", "num_attention_heads": 32, "num_hidden_layers": layers, **sizes}
     (folder / "config.json").write_text(json.dumps(config))
-    shapes = Reference.from_config(read_model_config(folder)).spellings[1].shapes
+    shapes = ReferenceModel.from_config(read_model_config(folder)).namings[1].shapes
     tensors = {shape: torch.randn(shape).bfloat16() for shape in set(shapes.values())}  # DCP writes each use anew.
     state = {}
     for name, shape in shapes.items():

@@ -44,7 +44,7 @@ def export(
     """
     from stagewise.checkpoint.format.index import Role
     from stagewise.tools.export import export_to_file
-    from stagewise.tools.paths import TORCH_SUFFIXES, open_checkpoint, unused_folder
+    from stagewise.tools.paths import TORCH_SUFFIXES, open_step, unused_folder
 
     with errors_as_one_line(as_json), progress_bar("Exporting") as progress:
         if form is Format.TORCH or (form is None and out.endswith(TORCH_SUFFIXES)):
@@ -56,7 +56,7 @@ def export(
             raise ConfigError("Hugging Face's format holds weights only. For --all-state, end OUT with .pt.")
         else:
             shard_bytes = _size(shard_size or "5GB")
-            with open_checkpoint(path) as stored:
+            with open_step(path) as stored:
                 unused_folder(out, stored.store)
             from torchtitan.stagewise.huggingface import export_to_hf
 

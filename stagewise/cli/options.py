@@ -8,7 +8,7 @@ import typer
 if TYPE_CHECKING:
     import torch
 
-    from stagewise.tools.reference_model import Reference
+    from stagewise.tools.reference_model import ReferenceModel
 
 
 class Precision(StrEnum):
@@ -31,7 +31,7 @@ Dtype = Annotated[
 ]
 
 
-def read_reference(against: str | None) -> "Reference | None":
+def read_reference(against: str | None) -> "ReferenceModel | None":
     if against is None:
         return None
     if against.lower().endswith(".toml"):
@@ -39,9 +39,9 @@ def read_reference(against: str | None) -> "Reference | None":
 
         return job_reference(against)
     from stagewise.tools.model_config import read_model_config
-    from stagewise.tools.reference_model import Reference
+    from stagewise.tools.reference_model import ReferenceModel
 
-    return Reference.from_config(read_model_config(against))
+    return ReferenceModel.from_config(read_model_config(against))
 
 
 def torch_dtype(precision: Precision | None) -> "torch.dtype | None":

@@ -17,8 +17,8 @@ from stagewise.cli.terminal import AsJson, errors_as_one_line, print_json, progr
 from stagewise.errors import ConfigError
 
 if TYPE_CHECKING:
-    from stagewise.tools.repair import Choices, RepairPlan
-    from stagewise.tools.repair.saved_stages import Source
+    from stagewise.tools.repair import RepairOptions, RepairPlan
+    from stagewise.tools.repair.saved_stages import RepairInput
 
 
 class Placement(StrEnum):
@@ -50,14 +50,14 @@ def repair(
 
     \b
     Examples:
-      stagewise repair old-run/step-500 mended --dry-run
-      stagewise repair old-run/step-500 mended --stages-per-rank 2 --against config.json
-      stagewise repair front.pt back.pt mended --order front.pt,back.pt
+      stagewise repair old-run/step-500 repaired --dry-run
+      stagewise repair old-run/step-500 repaired --stages-per-rank 2 --against config.json
+      stagewise repair front.pt back.pt repaired --order front.pt,back.pt
       stagewise repair outputs/checkpoint/step_500.rescue outputs/checkpoint/step-500
     """
     from stagewise.checkpoint.storage import open_store
     from stagewise.tools.paths import is_file, unused_folder
-    from stagewise.tools.repair import Choices, open_source, write_repair
+    from stagewise.tools.repair import RepairOptions, open_input, write_repair
 
     with errors_as_one_line(as_json):
         no_out = len(paths) == 1 or (dry_run and is_file(open_store(paths[-1])))
@@ -65,7 +65,7 @@ def repair(
             raise ConfigError("OUT is missing. Name a new folder for the repaired checkpoint, or pass --dry-run.")
         inputs = paths if no_out else paths[:-1]
         reference = read_reference(against)
-        choices = Choices(
+        options = RepairOptions(
             _words(order),
             placement,
             stages_per_rank,
@@ -75,9 +75,9 @@ def repair(
             weights_only,
             reference,
         )
-        with open_source(inputs, reference) as source:
+        with open_input(inputs, reference) as source:
             out = None if no_out else unused_folder(paths[-1], *map(open_store, inputs))
-            plan, written = _plan_or_ask(source, choices, as_json), None
+            plan, written = _plan_or_ask(source, options, as_json), None
             if not as_json:
                 show_repair_plan(plan)
             if out and not dry_run:
@@ -99,18 +99,18 @@ def show_repair_plan(plan: "RepairPlan") -> None:
     show_notes(plan.notes)
 
 
-def _plan_or_ask(source: "Source", choices: "Choices", as_json: bool) -> "RepairPlan":
+def _plan_or_ask(source: "RepairInput", options: "RepairOptions", as_json: bool) -> "RepairPlan":
     from stagewise.tools.repair import plan_repair
     from stagewise.tools.repair.stage_order import AmbiguousOrderError
 
     try:
-        return plan_repair(source, choices)
+        return plan_repair(source, options)
     except AmbiguousOrderError as doubt:
         if as_json or not (sys.stdin.isatty() and sys.stdout.isatty()):
             raise
         say(doubt.reason, "The stages are:", ", ".join(doubt.labels))
         answer = typer.prompt("Their order from first to last, with commas")
-        return plan_repair(source, dataclasses.replace(choices, order=_words(answer)))
+        return plan_repair(source, dataclasses.replace(options, order=_words(answer)))
 
 
 def _words(listed: str) -> list[str]:

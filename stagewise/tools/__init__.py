@@ -1,1 +1,1 @@
-"""Looking at, checking, mending and converting checkpoints in one process. Each function returns plain data."""
+"""Looking at, verifying, repairing and converting checkpoints in one process. Each function returns plain data."""

@@ -20,7 +20,7 @@ _MOST_THREADS = 8
 
 
 @dataclass
-class Scan:
+class DataChecks:
     bytes_read: int = 0
     damaged: dict[str, str] = field(default_factory=dict)
     """The names whose bytes are not those that were written, each with the reader's message."""
@@ -32,14 +32,14 @@ class Scan:
     """Data files from elsewhere that were written with CRCs turned off."""
 
 
-def scan_checkpoint(stored: StoredCheckpoint, skip: Collection[str], progress: Progress | None) -> Scan:
+def check_data(stored: StoredCheckpoint, skip: Collection[str], progress: Progress | None) -> DataChecks:
     """Check each stored chunk of the names that are not in ``skip``. Names that share bytes share the result."""
     names_of: dict[Chunk, list[str]] = {}
     for name, entry in stored.contents.entries.items():
         for chunk in entry.chunks if name not in skip else ():
             names_of.setdefault(chunk, []).append(name)
-    scan = Scan(sum(chunk.length for chunk in names_of))
-    meter = Meter(scan.bytes_read, progress)
+    checks = DataChecks(sum(chunk.length for chunk in names_of))
+    meter = Meter(checks.bytes_read, progress)
     pending = sorted(names_of, key=lambda chunk: (chunk.file, chunk.offset), reverse=True)
     lock = threading.Lock()
 
@@ -51,7 +51,7 @@ def scan_checkpoint(stored: StoredCheckpoint, skip: Collection[str], progress: P
         try:
             with ChunkReader(stored.store) as reader:
                 while chunk := next_chunk():
-                    _check(reader, names_of[chunk], chunk, stored.contents.entries[names_of[chunk][0]].dtype, scan)
+                    _check(reader, names_of[chunk], chunk, stored.contents.entries[names_of[chunk][0]].dtype, checks)
                     meter.advance(chunk.length)
         finally:
             with lock:
@@ -63,10 +63,10 @@ def scan_checkpoint(stored: StoredCheckpoint, skip: Collection[str], progress: P
         work()
         for other in others:
             other.result()
-    scan.without_crc = set(
-        _files_without_crc(stored, {c: n[0] for c, n in names_of.items() if n[0] not in scan.damaged})
+    checks.without_crc = set(
+        _files_without_crc(stored, {c: n[0] for c, n in names_of.items() if n[0] not in checks.damaged})
     )
-    return scan
+    return checks
 
 
 def _thread_count(stored: StoredCheckpoint) -> int:
@@ -76,7 +76,7 @@ def _thread_count(stored: StoredCheckpoint) -> int:
     return min(os.cpu_count() or 1, _MOST_THREADS if stored.contents.format_version else 2)
 
 
-def _check(reader: ChunkReader, names: list[str], chunk: Chunk, dtype: torch.dtype | None, scan: Scan) -> None:
+def _check(reader: ChunkReader, names: list[str], chunk: Chunk, dtype: torch.dtype | None, checks: DataChecks) -> None:
     try:
         if dtype is None:
             reader.read_value(names[0], chunk)
@@ -86,12 +86,12 @@ def _check(reader: ChunkReader, names: list[str], chunk: Chunk, dtype: torch.dty
                 numbers = slab.float() if dtype.itemsize == 1 else slab
                 # A sum is the fastest pass that NaN and Inf both survive. It can overflow, so look again.
                 if not numbers.sum().isfinite():
-                    scan.nan.update(names if numbers.isnan().any() else ())
-                    scan.inf.update(names if numbers.isinf().any() else ())
+                    checks.nan.update(names if numbers.isnan().any() else ())
+                    checks.inf.update(names if numbers.isinf().any() else ())
     except CorruptCheckpointError as error:
-        scan.damaged.update(dict.fromkeys(names, str(error)))
+        checks.damaged.update(dict.fromkeys(names, str(error)))
     except (UnsupportedCheckpointError, NotImplementedError):
-        scan.unopened.update(names)
+        checks.unopened.update(names)
 
 
 def _files_without_crc(stored: StoredCheckpoint, name_of: dict[Chunk, str]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.errors import ConfigError, UnsupportedCheckpointError
 from stagewise.names import natural_key, printable, suggest
-from stagewise.tools.paths import open_checkpoint
+from stagewise.tools.paths import open_step
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.tensors import dtype_name, read_tensor, same_bits, same_value, slabs
 
@@ -59,7 +59,7 @@ def diff_checkpoints(
     """Compare bit for bit, or within ``tolerance``. ``only`` takes shell patterns, module names and roles."""
     if tolerance and not all(0 <= bound < math.inf for bound in tolerance):
         raise ConfigError(f"rtol and atol must be 0 or more, and are {tolerance.rtol} and {tolerance.atol}.")
-    with open_checkpoint(a) as first, open_checkpoint(b) as second:
+    with open_step(a) as first, open_step(b) as second:
         result = Comparison(str(first.store), str(second.store))
         ours, theirs = _selected(first.contents, second.contents, only)
         if not only and _split_of(first.contents) != _split_of(second.contents):

@@ -13,11 +13,11 @@ import torch
 
 from stagewise.checkpoint.format.index import Contents, Role, Shape
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.state.items import is_dense
+from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.store import Sink
 from stagewise.errors import ConfigError, IncompleteCheckpointError
-from stagewise.tools.paths import is_file, locate_file, open_checkpoint, require_outside, whole_file
+from stagewise.tools.paths import is_file, locate_file, open_step, require_outside, whole_file
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.tensors import read_tensor, slabs
 from stagewise.tools.verify import name_findings
@@ -53,7 +53,7 @@ def export_to_file(
 ) -> Written:
     """Write the state of ``roles``, nested as it was saved. ``dtype`` applies to floating-point weights."""
     folder, name = locate_file(out)
-    with open_checkpoint(checkpoint) as stored:
+    with open_step(checkpoint) as stored:
         target = open_store(out)
         require_outside(target, stored.store)
         if is_file(target) or target.names():

@@ -19,7 +19,7 @@ class Finding:
     """If false, a sound checkpoint can look like this too, and it is only a warning."""
 
 
-def about(kind: str, names: Iterable[str], message: str, certain: bool = True) -> Finding:
+def finding_about(kind: str, names: Iterable[str], message: str, certain: bool = True) -> Finding:
     """A finding whose message has the summary of ``names`` in place of its first ``{}``."""
     ordered = tuple(sorted(names, key=natural_key))
     return Finding(kind, message.replace("{}", summarize_names(ordered), 1), ordered, certain)
@@ -47,4 +47,6 @@ def coverage_findings(contents: Contents) -> Iterator[Finding]:
         if entry.dtype and not covers_once(entry.shape, ((chunk.offsets, chunk.sizes) for chunk in entry.chunks))
     ]
     if torn:
-        yield about("coverage", torn, "The shards of {} overlap or leave gaps: not every rank's part was saved.")
+        yield finding_about(
+            "coverage", torn, "The shards of {} overlap or leave gaps: not every rank's part was saved."
+        )

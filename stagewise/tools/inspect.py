@@ -16,7 +16,7 @@ from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.names import fold_names, natural_key, split_at_layer, summarize_names
 from stagewise.tools.findings import Finding, coverage_findings, file_findings
 from stagewise.tools.key_heuristics import writer_of
-from stagewise.tools.paths import open_checkpoint
+from stagewise.tools.paths import open_step
 from stagewise.tools.tensors import dtype_name
 from stagewise.tools.verify import name_findings
 
@@ -91,7 +91,7 @@ class RunOverview:
 
 
 def inspect_checkpoint(path: PathLike | Store) -> Overview:
-    with open_checkpoint(path) as stored:
+    with open_step(path) as stored:
         contents = stored.contents
         findings = [*file_findings(stored), *coverage_findings(contents), *name_findings(contents, None)]
         step = _step_of(stored)

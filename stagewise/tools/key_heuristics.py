@@ -14,7 +14,7 @@ from stagewise.checkpoint.format.key_patterns import (
     stage_prefix,
 )
 from stagewise.names import fold_names, fold_numbers, printable, split_at_layer
-from stagewise.tools.findings import Finding, about
+from stagewise.tools.findings import Finding, finding_about
 
 _WRITER = re.compile(r"__([0-9]+)_[0-9]+\.")
 _LAYERS = re.compile(r"(layers?|blocks?|(^|\.)h)\.$")
@@ -22,9 +22,9 @@ _LONGEST_GAP = 100_000
 _USE_A_REFERENCE = "Check it with --against and the model's config.json or job TOML."
 
 
-def find_signs(contents: Contents) -> Iterator[Finding]:
+def guess_lost_tensors(contents: Contents) -> Iterator[Finding]:
     if prefixed := [name for name in contents.names(Role.MODEL) if stage_prefix(name) is not None]:
-        yield about(
+        yield finding_about(
             "prefixed",
             prefixed,
             "{} carry a stage's prefix, so they load only into the split that saved them. "
@@ -54,12 +54,12 @@ def _gaps(names: list[str]) -> Iterator[Finding]:
             certain = bool(_LAYERS.search(head)) and (is_list_of_blocks(layers) or _has_neighbours(layers))
             cause = "A stage was not saved." if certain else "That is right only if those modules have no weights."
             held = printable(fold_names(f"{head}{number}" for number in layers)[0])
-            yield about("gap", absent, f"There is no {{}}, although there is {held}. {cause}", certain)
+            yield finding_about("gap", absent, f"There is no {{}}, although there is {held}. {cause}", certain)
         tails = {number: {name[len(f"{head}{number}") :] for name in own} for number, own in layers.items()}
         usual, count = Counter(map(frozenset, tails.values())).most_common(1)[0]
         lacking = [f"{head}{number}{tail}" for number, own in tails.items() if own < usual for tail in usual - own]
         if lacking and count > 1 and is_list_of_blocks(layers):
-            yield about("gap", lacking, "There is no {}, which the other layers have.", certain=False)
+            yield finding_about("gap", lacking, "There is no {}, which the other layers have.", certain=False)
 
 
 def _has_neighbours(layers: dict[int, list[str]]) -> bool:
@@ -75,7 +75,7 @@ def _stray_optimizer_state(contents: Contents) -> Iterator[Finding]:
     parameters = {cut.among(model, prefix).parameter for cut in cuts}
     stray = {name for name in parameters if prefix + name not in model}
     if stray and stray != parameters:  # With none in common, the optimizer's names just follow another scheme.
-        yield about("orphan", stray, "There is optimizer state for {}, but no such weights: they were lost.")
+        yield finding_about("orphan", stray, "There is optimizer state for {}, but no such weights: they were lost.")
 
 
 def _collision(contents: Contents) -> Iterator[Finding]:
@@ -106,13 +106,13 @@ def _collision(contents: Contents) -> Iterator[Finding]:
             f"{who} all held {{}}, but not all of them held {printable(heads[0])}. That is a collision: stages "
             f"numbered their layers from 0, and DCP kept one copy of each name. {_USE_A_REFERENCE}"
         )
-        yield about("collision", shared, message)
+        yield finding_about("collision", shared, message)
     else:
         message = (
             f"{who} all held {{}}, and DCP kept one copy of each. That is right for data-parallel replicas, "
             f"and a collision if they were pipeline stages. {_USE_A_REFERENCE}"
         )
-        yield about("collision", shared, message, certain=False)
+        yield finding_about("collision", shared, message, certain=False)
 
 
 def _ends_without_layers(contents: Contents, layer_writers: set[int | None]) -> Iterator[Finding]:
@@ -123,7 +123,7 @@ def _ends_without_layers(contents: Contents, layer_writers: set[int | None]) -> 
             "The rank that wrote {} wrote no layer. If it was a pipeline stage with layers, "
             f"they were dropped in a collision. {_USE_A_REFERENCE}"
         )
-        yield about("collision", alone, message, certain=False)
+        yield finding_about("collision", alone, message, certain=False)
 
 
 def _written_out_of_turn(contents: Contents, ranks: set[int | None]) -> bool:

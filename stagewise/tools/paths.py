@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.index import role_by_name
-from stagewise.checkpoint.format.key_patterns import without_stage_prefix
+from stagewise.checkpoint.format.key_patterns import guess_role, without_stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
@@ -18,16 +17,16 @@ RESCUE_PART = re.compile(r"rank-([0-9]+)\.part-([0-9]+)")
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
-def open_checkpoint(path: PathLike | Store) -> StoredCheckpoint:
+def open_step(path: PathLike | Store) -> StoredCheckpoint:
     """Open a checkpoint, or say in one line what is at ``path`` instead."""
     store = open_store(path)
     if not commit.holds_checkpoint(store):
-        raise CheckpointNotFoundError(f"{store} {what_instead(store)}")
+        raise CheckpointNotFoundError(f"{store} {describe_non_checkpoint(store)}")
     stored = StoredCheckpoint(store)
     entries = stored.contents.entries
     for name, entry in entries.items() if stored.contents.format_version is None else ():
         if (plain := without_stage_prefix(name)) != name:  # A stage's prefix hides what the name says of its role.
-            entries[name] = entry._replace(role=role_by_name(plain, entry.dtype is not None))
+            entries[name] = entry._replace(role=guess_role(plain, entry.dtype is not None))
     return stored
 
 
@@ -39,7 +38,7 @@ def find_run(path: PathLike | Store) -> RunFolder | None:
     return next((run for run in map(RunFolder, (store, store.child("checkpoint"))) if run.step_folders()), None)
 
 
-def what_instead(store: Store) -> str:
+def describe_non_checkpoint(store: Store) -> str:
     """The rest of a sentence about a path that holds no checkpoint."""
     wanted = "Give the folder of one step, such as outputs/checkpoint/step-100."
     if is_file(store):

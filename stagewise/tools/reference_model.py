@@ -8,7 +8,7 @@ from stagewise.checkpoint.format.key_patterns import container_prefix, layer_lis
 from stagewise.errors import ConfigError
 from stagewise.names import fold_names, natural_key, printable, summarize_names
 from stagewise.pipeline.layout import Layout
-from stagewise.tools.findings import Finding, about
+from stagewise.tools.findings import Finding, finding_about
 from stagewise.tools.model_config import ModelConfig
 
 Shapes = Mapping[str, Shape | None]
@@ -20,7 +20,7 @@ _DEEPEST_MODEL = 10_000
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ExpectedKeys:
     """A model's keys as one library names them."""
 
     shapes: Shapes
@@ -28,55 +28,55 @@ class Spelling:
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReferenceModel:
     source: str
-    spellings: tuple[Spelling, ...]
+    namings: tuple[ExpectedKeys, ...]
     layers: int | None = None
-    """What is left to check of a model that is spelt in some other way."""
+    """What is left to check of a model that names its keys in some other way."""
 
     @classmethod
-    def from_layout(cls, source: str, layout: Layout) -> "Reference":
-        return cls(source, (Spelling(layout.shapes, layout.ties),))
+    def from_layout(cls, source: str, layout: Layout) -> "ReferenceModel":
+        return cls(source, (ExpectedKeys(layout.shapes, layout.ties),))
 
     @classmethod
-    def from_config(cls, config: ModelConfig) -> "Reference":
+    def from_config(cls, config: ModelConfig) -> "ReferenceModel":
         if config.has("text_config") and not any(map(config.has, _DEPTH_KEYS)):
             return cls(config.where, (), cls.from_config(config.section("text_config")).layers)
         key = next(filter(config.has, _DEPTH_KEYS), _DEPTH_KEYS[0])
         if (layers := config.count(key)) > _DEEPEST_MODEL:
             raise config.invalid(key, f"at most {_DEEPEST_MODEL:,}")
         known = config.text("model_type", "") in _LLAMA_LIKE
-        return cls(config.where, _llama_spellings(config, layers) if known else (), layers)
+        return cls(config.where, _llama_namings(config, layers) if known else (), layers)
 
-    def spelling_of(self, stored: Shapes) -> tuple[Spelling, str] | None:
-        """The spelling that ``stored`` uses, and the prefix that it has it under."""
-        fits = [(spelling, container_prefix(stored, spelling.shapes)) for spelling in self.spellings]
-        scores = [sum(prefix + name in stored for name in spelling.shapes) for spelling, prefix in fits]
+    def match_naming(self, stored: Shapes) -> tuple[ExpectedKeys, str] | None:
+        """The naming that ``stored`` uses, and the prefix that it has it under."""
+        fits = [(naming, container_prefix(stored, naming.shapes)) for naming in self.namings]
+        scores = [sum(prefix + name in stored for name in naming.shapes) for naming, prefix in fits]
         # A name or two in common, such as norm.weight, is chance.
         if not fits or (self.layers is not None and max(scores) * 2 < len(stored)):
             return None
         return fits[scores.index(max(scores))]
 
     def compare(self, stored: Shapes) -> Iterator[Finding]:
-        if fit := self.spelling_of(stored):
+        if fit := self.match_naming(stored):
             return _compare_names(stored, *fit, printable(self.source))
         if self.layers is None:
             raise ConfigError(f"{self.source} describes no model to compare with.")
         return _compare_depth(stored, self.layers, printable(self.source))
 
 
-def _compare_names(stored: Shapes, spelling: Spelling, prefix: str, source: str) -> Iterator[Finding]:
-    wanted = {prefix + name: shape for name, shape in spelling.shapes.items()}
-    tied = {prefix + name for tie in spelling.ties if any(prefix + n in stored for n in tie) for name in tie}
+def _compare_names(stored: Shapes, naming: ExpectedKeys, prefix: str, source: str) -> Iterator[Finding]:
+    wanted = {prefix + name: shape for name, shape in naming.shapes.items()}
+    tied = {prefix + name for tie in naming.ties if any(prefix + n in stored for n in tie) for name in tie}
     if missing := [name for name in wanted if name not in stored and name not in tied]:
         counts = f"{len(missing)} of the {len(wanted)} tensors in {source}"
-        yield about("missing", missing, f"Missing: {{}} ({counts}).{_halved(stored, wanted)}")
+        yield finding_about("missing", missing, f"Missing: {{}} ({counts}).{_halved(stored, wanted)}")
     if surplus := [name for name in stored if name not in wanted and not name.endswith(_COMPUTED_BUFFERS)]:
-        yield about("unexpected", surplus, f"The checkpoint has {{}}, which the model in {source} does not.")
+        yield finding_about("unexpected", surplus, f"The checkpoint has {{}}, which the model in {source} does not.")
     if other := [name for name, shape in wanted.items() if shape is not None and stored.get(name, shape) != shape]:
         first = min(other, key=natural_key)
         shapes = f"{printable(first)} is {list(stored[first] or ())}, not {list(wanted[first] or ())}"
-        yield about("shape", other, f"The shapes of {{}} are not those in {source}: {shapes}.")
+        yield finding_about("shape", other, f"The shapes of {{}} are not those in {source}: {shapes}.")
 
 
 def _compare_depth(stored: Shapes, layers: int, source: str) -> Iterator[Finding]:
@@ -84,9 +84,11 @@ def _compare_depth(stored: Shapes, layers: int, source: str) -> Iterator[Finding
     head, held = max(lists.items(), key=lambda item: sum(map(len, item[1].values())), default=("layers.", {}))
     if missing := [f"{head}{number}" for number in range(layers) if number not in held]:
         halved = _halved(stored, {f"{head}{number}": None for number in range(layers)})
-        yield about("missing", missing, f"Missing: {{}} ({len(missing)} of the {layers} layers in {source}).{halved}")
+        yield finding_about(
+            "missing", missing, f"Missing: {{}} ({len(missing)} of the {layers} layers in {source}).{halved}"
+        )
     if surplus := [f"{head}{number}" for number in held if number >= layers]:
-        yield about("unexpected", surplus, f"The checkpoint has {{}}, and {source} has only {layers} layers.")
+        yield finding_about("unexpected", surplus, f"The checkpoint has {{}}, and {source} has only {layers} layers.")
 
 
 def _halved(stored: Shapes, wanted: Shapes) -> str:
@@ -104,7 +106,7 @@ def _halved(stored: Shapes, wanted: Shapes) -> str:
     return ""
 
 
-def _llama_spellings(config: ModelConfig, layers: int) -> tuple[Spelling, ...]:
+def _llama_namings(config: ModelConfig, layers: int) -> tuple[ExpectedKeys, ...]:
     """The keys in transformers and in torchtitan. Neither is imported: verifying needs no model code."""
     family, width, heads = config.text("model_type"), config.count("hidden_size"), config.count("num_attention_heads")
     inner, vocabulary = config.count("intermediate_size"), config.count("vocab_size")
@@ -129,10 +131,10 @@ def _llama_spellings(config: ModelConfig, layers: int) -> tuple[Spelling, ...]:
     for n in range(layers):
         modules += [(f"model.layers.{n}.{hf}", f"layers.{n}.{titan}", shape, bias) for hf, titan, shape, bias in block]
     modules += [("model.norm", "norm", (width,), False), ("lm_head", "output", (vocabulary, width), False)]
-    spellings = []
+    namings = []
     for library in (0, 1):
         shapes = {f"{module[library]}.weight": module[2] for module in modules}
         shapes |= {f"{module[library]}.bias": module[2][:1] for module in modules if module[3]}
         tie = (f"{modules[0][library]}.weight", f"{modules[-1][library]}.weight")
-        spellings.append(Spelling(shapes, (tie,) if config.switch("tie_word_embeddings") else ()))
-    return tuple(spellings)
+        namings.append(ExpectedKeys(shapes, (tie,) if config.switch("tie_word_embeddings") else ()))
+    return tuple(namings)

@@ -9,12 +9,12 @@ from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import CorruptCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
-from stagewise.tools.data_checks import Scan, scan_checkpoint
-from stagewise.tools.findings import Finding, about, coverage_findings, file_findings
-from stagewise.tools.key_heuristics import find_signs
-from stagewise.tools.paths import open_checkpoint
+from stagewise.tools.data_checks import DataChecks, check_data
+from stagewise.tools.findings import Finding, coverage_findings, file_findings, finding_about
+from stagewise.tools.key_heuristics import guess_lost_tensors
+from stagewise.tools.paths import open_step
 from stagewise.tools.progress import Progress
-from stagewise.tools.reference_model import Reference, Shapes
+from stagewise.tools.reference_model import ReferenceModel, Shapes
 
 
 @dataclass
@@ -31,39 +31,39 @@ class Verification:
 
 
 def verify_checkpoint(
-    path: PathLike | Store, against: Reference | None = None, progress: Progress | None = None
+    path: PathLike | Store, against: ReferenceModel | None = None, progress: Progress | None = None
 ) -> Verification:
     """Read all of a checkpoint. Damage is a finding; only a path that holds no checkpoint is an error."""
     started = time.monotonic()
     try:
-        stored = open_checkpoint(path)
+        stored = open_step(path)
     except CorruptCheckpointError as error:
         unread = ["anything else: without its index, the checkpoint cannot be read"]
         return Verification(str(open_store(path)), findings=[Finding("index", str(error))], not_checked=unread)
     with stored:
         contents = stored.contents
         unreadable = list(file_findings(stored))
-        scan = scan_checkpoint(stored, {name for finding in unreadable for name in finding.names}, progress)
-    found = [*unreadable, *coverage_findings(contents), *name_findings(contents, against), *_in_data(contents, scan)]
+        checks = check_data(stored, {name for finding in unreadable for name in finding.names}, progress)
+    found = [*unreadable, *coverage_findings(contents), *name_findings(contents, against), *_in_data(contents, checks)]
     findings = [finding for finding in found if finding.certain]
     return Verification(
         path=str(stored.store),
         ok=not findings,
         findings=findings,
         warnings=[finding for finding in found if not finding.certain],
-        checked=list(_checked(stored, against, scan)),
-        not_checked=list(_not_checked(contents, against, scan)),
+        checked=list(_checked(stored, against, checks)),
+        not_checked=list(_not_checked(contents, against, checks)),
         tensors=sum(entry.dtype is not None for entry in contents.entries.values()),
-        bytes_read=scan.bytes_read,
+        bytes_read=checks.bytes_read,
         seconds=time.monotonic() - started,
     )
 
 
-def name_findings(contents: Contents, against: Reference | None) -> list[Finding]:
+def name_findings(contents: Contents, against: ReferenceModel | None) -> list[Finding]:
     """What the names and shapes alone show. A model to compare with settles what signs can only suggest."""
     if not contents.entries:
         return [Finding("missing", "The checkpoint holds nothing at all.")]
-    signs = list(find_signs(contents)) if contents.layout is None else []
+    signs = list(guess_lost_tensors(contents)) if contents.layout is None else []
     references = _references(contents, against)
     if not references or any(sign.kind == "prefixed" for sign in signs):
         return signs
@@ -80,45 +80,49 @@ def model_shapes(contents: Contents) -> Shapes:
     return {name: entry.shape if entry.dtype else None for name, entry in entries.items()}
 
 
-def _references(contents: Contents, against: Reference | None) -> list[Reference]:
-    recorded = [Reference.from_layout("the recorded key list", contents.layout)] if contents.layout else []
+def _references(contents: Contents, against: ReferenceModel | None) -> list[ReferenceModel]:
+    recorded = [ReferenceModel.from_layout("the recorded key list", contents.layout)] if contents.layout else []
     return recorded + ([against] if against else [])
 
 
-def _in_data(contents: Contents, scan: Scan) -> Iterator[Finding]:
-    if scan.damaged:
-        first = scan.damaged[min(scan.damaged, key=natural_key)]
-        yield about("checksum", scan.damaged, f"Damaged: {{}}. {first} Restore it from a copy, or use another step.")
-    for kind, label, names in (("nan", "NaN", scan.nan), ("inf", "Inf", scan.inf)):
-        names = names - scan.damaged.keys()
+def _in_data(contents: Contents, checks: DataChecks) -> Iterator[Finding]:
+    if checks.damaged:
+        first = checks.damaged[min(checks.damaged, key=natural_key)]
+        yield finding_about(
+            "checksum", checks.damaged, f"Damaged: {{}}. {first} Restore it from a copy, or use another step."
+        )
+    for kind, label, names in (("nan", "NaN", checks.nan), ("inf", "Inf", checks.inf)):
+        names = names - checks.damaged.keys()
         trained = {name for name in names if contents.entries[name].role in (Role.MODEL, Role.OPTIMIZER)}
         if trained:
-            yield about(kind, trained, f"{label} in {{}}. If training diverged, go back to an earlier step.")
+            yield finding_about(kind, trained, f"{label} in {{}}. If training diverged, go back to an earlier step.")
         if names - trained:
-            yield about(kind, names - trained, f"{label} in {{}}, outside the model and optimizer.", certain=False)
+            yield finding_about(
+                kind, names - trained, f"{label} in {{}}, outside the model and optimizer.", certain=False
+            )
 
 
-def _checked(stored: StoredCheckpoint, against: Reference | None, scan: Scan) -> Iterator[str]:
+def _checked(stored: StoredCheckpoint, against: ReferenceModel | None, checks: DataChecks) -> Iterator[str]:
     contents = stored.contents
     yield from ("files and their lengths", "shard coverage", "NaN and Inf")
-    if scan.without_crc != contents.file_lengths().keys():
+    if checks.without_crc != contents.file_lengths().keys():
         yield "checksums" if contents.format_version else "the CRCs in its files"
     for reference in _references(contents, against):
-        what = "names and shapes" if reference.spelling_of(model_shapes(contents)) else "layer numbers"
+        what = "names and shapes" if reference.match_naming(model_shapes(contents)) else "layer numbers"
         yield f"{what} against {printable(reference.source)}"
 
 
-def _not_checked(contents: Contents, against: Reference | None, scan: Scan) -> Iterator[str]:
+def _not_checked(contents: Contents, against: ReferenceModel | None, checks: DataChecks) -> Iterator[str]:
     if not _references(contents, against):
         yield (
             "completeness: the checkpoint has no record of the unsplit model, so lost last layers would not show. "
             "Pass --against with the model's config.json or job TOML"
         )
-    elif against and not against.spelling_of(model_shapes(contents)):
+    elif against and not against.match_naming(model_shapes(contents)):
         yield f"names and shapes within layers: {printable(against.source)} does not tell them for this model"
     if contents.format_version is None:
         yield "whether copies that DCP dropped equalled those it kept, and changes to .metadata, which has no checksum"
-    if scan.without_crc:
-        yield f"changed bytes in {summarize_names(scan.without_crc)}: written without CRCs"
-    if scan.unopened:
-        yield f"the contents of {summarize_names(scan.unopened)}: not plain data, so not opened"
+    if checks.without_crc:
+        yield f"changed bytes in {summarize_names(checks.without_crc)}: written without CRCs"
+    if checks.unopened:
+        yield f"the contents of {summarize_names(checks.unopened)}: not plain data, so not opened"

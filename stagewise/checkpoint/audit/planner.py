@@ -19,8 +19,10 @@ from stagewise.checkpoint.audit.holders import HolderIndex
 from stagewise.checkpoint.audit.rescue import refuse_with_rescue
 from stagewise.checkpoint.audit.write_plan import Plan, Share
 from stagewise.checkpoint.collectives import Collectives
-from stagewise.checkpoint.format.index import Role, role_by_name
-from stagewise.checkpoint.state.items import Item, Kind, is_dense
+from stagewise.checkpoint.format.index import Role
+from stagewise.checkpoint.format.key_patterns import guess_role
+from stagewise.checkpoint.format.tensor_bytes import is_dense
+from stagewise.checkpoint.state.items import Item, Kind
 from stagewise.checkpoint.state.shards import LocalShard, ShardInfo, local_shards
 from stagewise.errors import KeyCollisionError
 
@@ -139,7 +141,7 @@ class AuditedSavePlanner(DefaultSavePlanner):
 
 
 def _kind(name: str, value: Any) -> Kind:
-    role = role_by_name(name, is_dense(value))
+    role = guess_role(name, is_dense(value))
     return Kind.PARAMETER if role is Role.MODEL else Kind(role)
 
 

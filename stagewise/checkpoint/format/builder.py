@@ -8,8 +8,9 @@ import torch
 
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.data_file import DataFile, data_file_name
-from stagewise.checkpoint.format.index import Contents, Entry, Role, Shape, role_by_name
-from stagewise.checkpoint.state.items import is_dense
+from stagewise.checkpoint.format.index import Contents, Entry, Role, Shape
+from stagewise.checkpoint.format.key_patterns import guess_role
+from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import KeyCollisionError, StorageError
 from stagewise.pipeline.layout import Layout
@@ -26,7 +27,7 @@ class Builder:
     def add(self, name: str, value: Any, role: Role | None = None, path: tuple[str | int, ...] = ()) -> None:
         """Add a whole tensor or any other value."""
         self._check_new(name)
-        role = role or role_by_name(name, is_dense(value))
+        role = role or guess_role(name, is_dense(value))
         if is_dense(value):
             self.add_shard(name, value, (0,) * value.ndim, tuple(value.shape), role, path)
         else:

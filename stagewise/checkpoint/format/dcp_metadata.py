@@ -11,7 +11,8 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 
 from stagewise.checkpoint.format import manifest
-from stagewise.checkpoint.format.index import DTYPES, Chunk, Contents, Entry, check_file_names, role_by_name
+from stagewise.checkpoint.format.index import DTYPES, Chunk, Contents, Entry, check_file_names
+from stagewise.checkpoint.format.key_patterns import guess_role
 from stagewise.errors import CorruptCheckpointError, StagewiseError, UnsupportedCheckpointError
 from stagewise.names import printable
 
@@ -134,10 +135,10 @@ def _entry(name: str, record: dict[str, Any] | None, places: dict[Any, dict[str,
         return Chunk(tuple(map(int, offsets)), tuple(map(int, sizes)), *where)
 
     if not record:
-        return Entry(role_by_name(name, is_tensor=False), None, (), (chunk((), ()),), tuple(path))
+        return Entry(guess_role(name, is_tensor=False), None, (), (chunk((), ()),), tuple(path))
     dtype, shape = record["properties"].state[0], tuple(map(int, record["size"]))
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{name} has no dtype")
     boxes = [(box.state["offsets"], box.state["sizes"]) for box in record["chunks"]]
     chunks = tuple(chunk(*box) for box in boxes if all(box[1]) or not all(shape))
-    return Entry(role_by_name(name, is_tensor=True), dtype, shape, chunks, tuple(path))
+    return Entry(guess_role(name, is_tensor=True), dtype, shape, chunks, tuple(path))

@@ -26,6 +26,9 @@ DIGEST_CHARS = 16
 STATE_PREFIX = "optimizer.state."
 GROUPS_PREFIX = "optimizer.param_groups."
 PER_RANK_KEY = "per_rank"
+EXTRA_STATE = "_extra_state"
+"""Ends the key under which a module's ``get_extra_state()`` stands."""
+
 DTYPES = {str(found).removeprefix("torch."): found for found in vars(torch).values() if isinstance(found, torch.dtype)}
 
 
@@ -97,15 +100,6 @@ class Contents:
             for chunk in entry.chunks:
                 lengths[chunk.file] = max(lengths.get(chunk.file, 0), chunk.offset + chunk.length)
         return lengths
-
-
-def role_by_name(name: str, is_tensor: bool) -> Role:
-    """Guess the role of a name in a state dict that Stagewise did not assemble."""
-    if re.match(r"([^.]+\.)?(optimizers?|optim)(_\d+)?\.", name):
-        return Role.OPTIMIZER
-    if re.match(r"(train_state|dataloader|lr_scheduler(_\d+)?)\.|(step|epoch)$", name):
-        return Role.EXTRA
-    return Role.MODEL if is_tensor or name.endswith("_extra_state") else Role.EXTRA
 
 
 def covers_once(shape: Shape, boxes: Iterable[Box]) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Container, Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from stagewise.checkpoint.format.index import Role
 from stagewise.names import split_at_layer
 
 _STAGE_PREFIX = re.compile(r"(?<![^.])pp_?([0-9]{1,6})[_.]", re.IGNORECASE)
@@ -32,6 +33,15 @@ class OptimizerName(NamedTuple):
         if not parameter:
             return self
         return self._replace(parameter=parameter, slot=self.parameter[len(parameter) :] + self.slot)
+
+
+def guess_role(name: str, is_tensor: bool) -> Role:
+    """Guess the role of a name in a state dict that Stagewise did not assemble."""
+    if re.match(r"([^.]+\.)?(optimizers?|optim)(_\d+)?\.", name):
+        return Role.OPTIMIZER
+    if re.match(r"(train_state|dataloader|lr_scheduler(_\d+)?)\.|(step|epoch)$", name):
+        return Role.EXTRA
+    return Role.MODEL if is_tensor or name.endswith("_extra_state") else Role.EXTRA
 
 
 def split_optimizer_name(name: str) -> OptimizerName | None:

@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import product
 from typing import Any
 
-from stagewise.checkpoint.format.index import Role
+from stagewise.checkpoint.format.index import EXTRA_STATE, Role
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.state.items import EXTRA_STATE
 
 Path = tuple[str | int, ...]
 

@@ -5,6 +5,14 @@ import ctypes
 import torch
 from torch import nn
 
+# Told by dtype, as FSDP1's ShardedTensor raises on ``is_quantized``.
+_QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+
+
+def is_dense(value: object) -> bool:
+    """Whether a value is stored as a tensor. Sparse and quantized ones are stored as opaque values."""
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dtype not in _QUANTIZED
+
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor's elements lie in host memory, in order and as they read."""

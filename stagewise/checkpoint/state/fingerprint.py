@@ -11,9 +11,8 @@ import torch
 import xxhash
 from torch.distributed.tensor import DTensor
 
-from stagewise.checkpoint.format.tensor_bytes import host_bytes
+from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_dense
 from stagewise.checkpoint.format.values import is_simple
-from stagewise.checkpoint.state.items import is_dense
 
 FINGERPRINT_BYTES = 8
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stagewise.checkpoint.format.index import GROUPS_PREFIX, PER_RANK_KEY, STATE_PREFIX, Role
+from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.format.values import is_simple
 from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers, require_visible_state, state_holder
 from stagewise.errors import ConfigError
@@ -27,12 +28,6 @@ NOT_HYPERPARAMETERS = ("params", "param_names")
 
 OPTIMIZER_WIDE = "optimizer_wide_state"
 """What ``optimizer.state`` holds under other keys than parameters is saved as one more setting of each group."""
-
-EXTRA_STATE = "_extra_state"
-"""Ends the key under which a module's ``get_extra_state()`` stands."""
-
-# Told by dtype, as FSDP1's ShardedTensor raises on ``is_quantized``.
-_QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
 
 
 class Kind(StrEnum):
@@ -74,11 +69,6 @@ class ModelKey(NamedTuple):
     """The key with the prefixes of any wrappers still in it."""
     value: Any
     part: int
-
-
-def is_dense(value: object) -> bool:
-    """Whether a value is stored as a tensor. Sparse and quantized ones are stored as opaque values."""
-    return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dtype not in _QUANTIZED
 
 
 def as_parts(model: Models) -> list[nn.Module]:

@@ -9,9 +9,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from stagewise.checkpoint.format.data_file import block_checksums
-from stagewise.checkpoint.format.index import Entry, Role
+from stagewise.checkpoint.format.index import EXTRA_STATE, Entry, Role
 from stagewise.checkpoint.format.keys import CheckpointKeys
-from stagewise.checkpoint.state.items import EXTRA_STATE, ModelKey, buffer_names, is_dense
+from stagewise.checkpoint.format.tensor_bytes import is_dense
+from stagewise.checkpoint.state.items import ModelKey, buffer_names
 from stagewise.errors import ConfigError
 from stagewise.pipeline.layout import Layout
 

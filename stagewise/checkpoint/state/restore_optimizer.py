@@ -18,9 +18,10 @@ from torch.utils._pytree import tree_map_only
 
 from stagewise.checkpoint.format.index import STATE_PREFIX, Entry
 from stagewise.checkpoint.format.keys import CheckpointKeys
+from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.format.values import is_simple
 from stagewise.checkpoint.state.fingerprint import fingerprint
-from stagewise.checkpoint.state.items import NOT_HYPERPARAMETERS, OPTIMIZER_WIDE, is_dense, keys_by_parameter
+from stagewise.checkpoint.state.items import NOT_HYPERPARAMETERS, OPTIMIZER_WIDE, keys_by_parameter
 from stagewise.checkpoint.state.optimizers import require_visible_state, state_holder
 from stagewise.errors import ConfigError
 from stagewise.names import summarize_names

@@ -11,7 +11,8 @@ from torch.distributed.checkpoint.utils import find_state_dict_object
 from torch.distributed.tensor import DTensor
 
 from stagewise.checkpoint.format.index import Shape
-from stagewise.checkpoint.state.items import MODEL_KINDS, Item, Kind, is_dense
+from stagewise.checkpoint.format.tensor_bytes import is_dense
+from stagewise.checkpoint.state.items import MODEL_KINDS, Item, Kind
 from stagewise.errors import ConfigError
 
 

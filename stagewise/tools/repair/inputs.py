@@ -11,10 +11,10 @@ from stagewise.checkpoint.storage import PathLike, open_store
 from stagewise.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError, IncompleteCheckpointError
 from stagewise.names import natural_key
 from stagewise.tools.findings import coverage_findings, file_findings
-from stagewise.tools.paths import RESCUE_PART, TORCH_SUFFIXES, is_file, locate_file, what_instead
-from stagewise.tools.reference_model import Reference
+from stagewise.tools.paths import RESCUE_PART, TORCH_SUFFIXES, describe_non_checkpoint, is_file, locate_file
+from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.repair.rescue_folder import read_rescue
-from stagewise.tools.repair.saved_stages import Part, Source, Value, sorted_by_role
+from stagewise.tools.repair.saved_stages import LazyEntry, RepairInput, SavedPart, assign_roles
 from stagewise.tools.repair.torch_save_files import read_stage_files
 from stagewise.tools.tensors import read_whole
 from stagewise.tools.verify import name_findings
@@ -23,13 +23,13 @@ _WANTED = "Give a checkpoint with PP0_ keys, a rescue folder, or one torch.save 
 
 
 @contextlib.contextmanager
-def open_source(paths: Sequence[PathLike], against: Reference | None = None) -> Iterator[Source]:
+def open_input(paths: Sequence[PathLike], against: ReferenceModel | None = None) -> Iterator[RepairInput]:
     """Open one folder, or two or more files. Nothing in them is changed, and no tensor is read yet."""
     with contextlib.ExitStack() as stack:
         yield _open(paths, against, stack)
 
 
-def _open(paths: Sequence[PathLike], against: Reference | None, stack: contextlib.ExitStack) -> Source:
+def _open(paths: Sequence[PathLike], against: ReferenceModel | None, stack: contextlib.ExitStack) -> RepairInput:
     stores = [open_store(path) for path in paths]
     if len(stores) != 1:
         if strangers := [store for store in stores if not is_file(store)]:
@@ -45,37 +45,39 @@ def _open(paths: Sequence[PathLike], against: Reference | None, stack: contextli
         return read_stage_files([(store, name) for name in files], stack)
     if files or is_file(store):
         raise CheckpointNotFoundError(f"{store} is a single file, or holds only one. {_WANTED}")
-    raise CheckpointNotFoundError(f"{store} {what_instead(store).partition(' Give the folder')[0]} {_WANTED}")
+    raise CheckpointNotFoundError(
+        f"{store} {describe_non_checkpoint(store).partition(' Give the folder')[0]} {_WANTED}"
+    )
 
 
-def _read_prefixed(stored: StoredCheckpoint, against: Reference | None) -> Source:
+def _read_prefixed(stored: StoredCheckpoint, against: ReferenceModel | None) -> RepairInput:
     contents = stored.contents
     for finding in (*file_findings(stored), *coverage_findings(contents)):
-        raise CorruptCheckpointError(f"{stored.store} cannot be mended. {finding.message}")
-    by_stage: dict[int | None, list[Value]] = {}
+        raise CorruptCheckpointError(f"{stored.store} cannot be repaired. {finding.message}")
+    by_stage: dict[int | None, list[LazyEntry]] = {}
     for name, entry in contents.entries.items():
         read = partial(read_whole, stored, name)
-        value = Value(entry.role, contents.path_of(name), entry.dtype, entry.shape, read, entry.chunks)
+        value = LazyEntry(entry.role, contents.path_of(name), entry.dtype, entry.shape, read, entry.chunks)
         by_stage.setdefault(stage_prefix(name), []).append(value)
     unprefixed = by_stage.pop(None, [])
     if not by_stage:
         raise _nothing_to_restore(stored, against)
-    source = Source("prefixes", str(stored.store))
+    source = RepairInput("prefixes", str(stored.store))
     for number in sorted(number for number in by_stage if number is not None):
-        part = Part(f"PP{number}", (number,))
-        source.enter(sorted_by_role(by_stage[number]), part.values, number)
+        part = SavedPart(f"PP{number}", (number,))
+        source.add(assign_roles(by_stage[number]), part.values, number)
         source.parts += [part] if part.values else []
-    source.enter(sorted_by_role(unprefixed), source.unassigned, -1)
+    source.add(assign_roles(unprefixed), source.unassigned, -1)
     if not source.parts:
         raise _nothing_to_restore(stored, against)
     return source
 
 
-def _nothing_to_restore(stored: StoredCheckpoint, against: Reference | None) -> Exception:
+def _nothing_to_restore(stored: StoredCheckpoint, against: ReferenceModel | None) -> Exception:
     found = [finding for finding in name_findings(stored.contents, against) if finding.kind != "prefixed"]
     if lost := [finding.message for finding in found if finding.certain]:
         return IncompleteCheckpointError(
-            f"{stored.store} cannot be mended: what it lacks is in none of its files. {' '.join(lost)}"
+            f"{stored.store} cannot be repaired: what it lacks is in none of its files. {' '.join(lost)}"
         )
     doubt = "" if against or stored.contents.layout else " If layers were lost when it was saved, --against names them."
     return ConfigError(f"{stored.store} has no weights under a prefix such as PP0_, so no name needs restoring.{doubt}")

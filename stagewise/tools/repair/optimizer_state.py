@@ -6,13 +6,15 @@ from stagewise.checkpoint.format.index import Role, Shape
 from stagewise.checkpoint.format.key_patterns import OptimizerName, container_prefix, split_optimizer_name
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import printable, summarize_names
-from stagewise.tools.repair.saved_stages import Part, Value, plain_name
+from stagewise.tools.repair.saved_stages import LazyEntry, SavedPart, plain_name
 
 MEMBER_LISTS = (".params", ".param_names")
 _WAY_OUT = "Pass --weights-only to repair the weights without it."
 
 
-def follow_parameters(part: Part, rename: Callable[[str], str], notes: list[str]) -> Iterator[tuple[Value, str]]:
+def follow_parameters(
+    part: SavedPart, rename: Callable[[str], str], notes: list[str]
+) -> Iterator[tuple[LazyEntry, str]]:
     """Each optimizer entry of a part under its new name, with the new name of its parameter if it has one."""
     weights = part.names(Role.MODEL)
     cuts = {name: split_optimizer_name(name) for name in part.names(Role.OPTIMIZER)}
@@ -35,7 +37,7 @@ def follow_parameters(part: Part, rename: Callable[[str], str], notes: list[str]
     for name, cut in cuts.items():
         value = part.values[name]
         if name in lists:
-            yield value.holding([new(member) for member in lists[name]]), ""
+            yield value.with_value([new(member) for member in lists[name]]), ""
         elif cut is None or (cut.table == "param_groups" and cut.parameter.isdecimal()):
             yield value, ""
         elif not cut.parameter.isdecimal():
@@ -57,7 +59,7 @@ def _is_member_list(name: str) -> bool:
     return name.endswith(MEMBER_LISTS) and "param_groups." in name
 
 
-def _name_numbers(part: Part, lists: dict[str, list], prefix: str, notes: list[str]) -> dict[str, str]:
+def _name_numbers(part: SavedPart, lists: dict[str, list], prefix: str, notes: list[str]) -> dict[str, str]:
     """``Optimizer.state_dict()`` knows parameters by number. Find the name behind each."""
     groups = {name: members for name, members in lists.items() if members and isinstance(members[0], int)}
     if len({name.partition("param_groups.")[0] for name in groups}) > 1:
@@ -79,14 +81,14 @@ def _name_numbers(part: Part, lists: dict[str, list], prefix: str, notes: list[s
     return names
 
 
-def _by_shape(part: Part, shapes: Sequence[Shape | None]) -> list[str]:
+def _by_shape(part: SavedPart, shapes: Sequence[Shape | None]) -> list[str]:
     """The weights that have these shapes in this order, if there is only one such choice."""
-    trainable: dict[object, Value] = {}
+    trainable: dict[object, LazyEntry] = {}
     for value in map(part.values.__getitem__, part.names(Role.MODEL)):
         if value.dtype and (value.dtype.is_floating_point or value.dtype.is_complex):
             trainable.setdefault(value.identity or value.name, value)
 
-    def earliest(wanted: Sequence[Shape | None], weights: Sequence[Value]) -> list[str]:
+    def earliest(wanted: Sequence[Shape | None], weights: Sequence[LazyEntry]) -> list[str]:
         rest = iter(weights)
         return [next((weight.name for weight in rest if shape in (None, weight.shape)), "") for shape in wanted]
 
@@ -97,7 +99,7 @@ def _by_shape(part: Part, shapes: Sequence[Shape | None]) -> list[str]:
     return forwards
 
 
-def _unnamed(part: Part) -> ConfigError:
+def _unnamed(part: SavedPart) -> ConfigError:
     return ConfigError(
         f"the optimizer state of {printable(part.label)} has numbers for names, and its shapes do not settle which "
         f"weight each belongs to. {_WAY_OUT}"

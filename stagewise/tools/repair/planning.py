@@ -13,16 +13,16 @@ from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import natural_key, printable, split_at_layer, summarize_names
 from stagewise.tools.export import Written
 from stagewise.tools.progress import Meter, Progress
-from stagewise.tools.reference_model import Reference
+from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.repair import stage_order
 from stagewise.tools.repair.optimizer_state import MEMBER_LISTS, follow_parameters
-from stagewise.tools.repair.renumber import Span, colliding_lists, describe, new_name, renumber
-from stagewise.tools.repair.saved_stages import Part, Source, Value
+from stagewise.tools.repair.renumber import StageLayers, colliding_lists, describe, new_name, renumber
+from stagewise.tools.repair.saved_stages import LazyEntry, RepairInput, SavedPart
 from stagewise.tools.verify import name_findings
 
 
 @dataclass(frozen=True)
-class Choices:
+class RepairOptions:
     """What the input cannot tell."""
 
     order: Sequence[str] = ()
@@ -34,7 +34,7 @@ class Choices:
     take: Mapping[str, str] = field(default_factory=dict)
     """For a pattern of names that several stages hold, the stage whose copy counts."""
     weights_only: bool = False
-    against: Reference | None = None
+    against: ReferenceModel | None = None
 
 
 @dataclass(frozen=True)
@@ -48,40 +48,40 @@ class StageMapping:
 
 @dataclass(frozen=True)
 class RepairPlan:
-    source: Source
+    source: RepairInput
     stages: list[StageMapping]
-    values: dict[str, Value]
+    values: dict[str, LazyEntry]
     renamed: dict[str, dict[str, str]]
     """For each part, its weights' old and new names."""
     notes: list[str]
 
 
-def plan_repair(source: Source, choices: Choices | None = None) -> RepairPlan:
+def plan_repair(source: RepairInput, options: RepairOptions | None = None) -> RepairPlan:
     """Find every entry's true name, or raise. Only entries that several stages hold are read, to compare them."""
-    choices, notes = choices or Choices(), list(source.notes)
-    dropped = [stage_order.find_part(source.parts, word) for word in choices.drop]
+    options, notes = options or RepairOptions(), list(source.notes)
+    dropped = [stage_order.find_part(source.parts, word) for word in options.drop]
     parts = [part for part in source.parts if part not in dropped]
     if not parts:
         raise ConfigError(f"no stage of {source.where} is left to repair. Drop fewer.")
     heads = colliding_lists(parts)
-    spans = renumber(_stages(source, parts, choices), heads, choices.layers) if heads else _as_they_are(parts)
-    copies: dict[str, list[tuple[Part | None, Value, str]]] = {}
+    stages = renumber(_stages(source, parts, options), heads, options.layers) if heads else _as_they_are(parts)
+    copies: dict[str, list[tuple[SavedPart | None, LazyEntry, str]]] = {}
     renamed = {}
-    for part in {span.part.label: span.part for span in spans}.values():
-        rename = partial(new_name, numbers={k: n for s in spans if s.part is part for k, n in s.numbers.items()})
+    for part in {stage.part.label: stage.part for stage in stages}.values():
+        rename = partial(new_name, numbers={k: n for s in stages if s.part is part for k, n in s.numbers.items()})
         renamed[part.label] = {name: rename(name) for name in part.names(Role.MODEL)}
         entries = [(part.values[old].renamed(new), new) for old, new in renamed[part.label].items()]
-        for value, weight in entries + ([] if choices.weights_only else [*follow_parameters(part, rename, notes)]):
+        for value, weight in entries + ([] if options.weights_only else [*follow_parameters(part, rename, notes)]):
             copies.setdefault(value.name, []).append((part, value, weight))
-    for value in _unassigned(source, heads, choices):
+    for value in _unassigned(source, heads, options):
         copies.setdefault(value.name, []).append((None, value, value.name))
-    values = {name: _one_copy(held, parts, choices.take) for name, held in copies.items()}
-    values |= {} if choices.weights_only else _extras(source, notes)
+    values = {name: _one_copy(held, parts, options.take) for name, held in copies.items()}
+    values |= {} if options.weights_only else _extras(source, notes)
     entries_after = {name: Entry(value.role, value.dtype, value.shape, ()) for name, value in values.items()}
-    found = name_findings(Contents(entries_after, format_version=0), choices.against)
+    found = name_findings(Contents(entries_after, format_version=0), options.against)
     if lost := [finding.message for finding in found if finding.certain]:
-        raise IncompleteCheckpointError(f"{source.where} cannot be mended. {' '.join(lost)}")
-    return RepairPlan(source, _mappings(spans), values, renamed, notes + [finding.message for finding in found])
+        raise IncompleteCheckpointError(f"{source.where} cannot be repaired. {' '.join(lost)}")
+    return RepairPlan(source, _mappings(stages), values, renamed, notes + [finding.message for finding in found])
 
 
 def write_repair(plan: RepairPlan, out: Store, progress: Progress | None = None) -> Written:
@@ -106,40 +106,40 @@ def write_repair(plan: RepairPlan, out: Store, progress: Progress | None = None)
     return Written(str(out), len(sizes), sum(files.values()), list(files))
 
 
-def _stages(source: Source, parts: list[Part], choices: Choices) -> list[Part]:
+def _stages(source: RepairInput, parts: list[SavedPart], options: RepairOptions) -> list[SavedPart]:
     """The part that each stage comes from, in pipeline order."""
-    if choices.placement not in (None, *stage_order.PLACEMENTS) or choices.stages_per_rank < 1:
+    if options.placement not in (None, *stage_order.PLACEMENTS) or options.stages_per_rank < 1:
         raise ConfigError("the placement must be loop or v, and a rank must hold at least one stage.")
-    if choices.order:
-        stages = stage_order.given_order(parts, choices.order)
+    if options.order:
+        stages = stage_order.given_order(parts, options.order)
     else:
-        stages = stage_order.labelled_order(source, parts, choices.placement)
+        stages = stage_order.labelled_order(source, parts, options.placement)
     one_part_a_rank = len({part.numbers[:1] or part.label for part in parts}) == len(parts)
-    if choices.stages_per_rank > 1:
+    if options.stages_per_rank > 1:
         stages = [
             stages[rank]
-            for rank, _ in stage_order.deal(len(stages), choices.stages_per_rank, choices.placement or "loop")
+            for rank, _ in stage_order.place_stages(len(stages), options.stages_per_rank, options.placement or "loop")
         ]
-    elif choices.placement and (one_part_a_rank or choices.order):
+    elif options.placement and (one_part_a_rank or options.order):
         raise ConfigError("--placement also needs --stages-per-rank here, to cut each rank's layers into stages.")
-    if not choices.order:
+    if not options.order:
         stage_order.check_ends(stages, parts)
         stage_order.check_distinct(parts)
-        if not choices.against:
+        if not options.against:
             stage_order.check_last_stage(stages, source.where)
     return stages
 
 
-def _as_they_are(parts: list[Part]) -> list[Span]:
-    spans = []
+def _as_they_are(parts: list[SavedPart]) -> list[StageLayers]:
+    stages = []
     for part in parts:
         lists = layer_lists(part.names(Role.MODEL))
-        spans.append(Span(part, {(head, n): n for head, layers in lists.items() for n in layers}))
-    return spans
+        stages.append(StageLayers(part, {(head, n): n for head, layers in lists.items() for n in layers}))
+    return stages
 
 
-def _unassigned(source: Source, heads: list[str], choices: Choices) -> list[Value]:
-    values = [value for value in source.unassigned.values() if value.role is Role.MODEL or not choices.weights_only]
+def _unassigned(source: RepairInput, heads: list[str], options: RepairOptions) -> list[LazyEntry]:
+    values = [value for value in source.unassigned.values() if value.role is Role.MODEL or not options.weights_only]
     collided = []
     for value in values:
         cut = split_optimizer_name(value.name) if value.role is Role.OPTIMIZER else None
@@ -149,19 +149,21 @@ def _unassigned(source: Source, heads: list[str], choices: Choices) -> list[Valu
     if collided:
         weights = any(value.role is Role.MODEL for value in collided)
         raise IncompleteCheckpointError(
-            f"{source.where} cannot be mended in full: {summarize_names(value.name for value in collided)} have no "
+            f"{source.where} cannot be repaired in full: {summarize_names(value.name for value in collided)} have no "
             "stage prefix, so the stages' copies collided and all but one were lost."
             + ("" if weights else " The weights are whole: pass --weights-only to repair those.")
         )
     return values
 
 
-def _one_copy(copies: list[tuple[Part | None, Value, str]], parts: list[Part], take: Mapping[str, str]) -> Value:
+def _one_copy(
+    copies: list[tuple[SavedPart | None, LazyEntry, str]], parts: list[SavedPart], take: Mapping[str, str]
+) -> LazyEntry:
     _, first, weight = copies[0]
     if len(copies) == 1:
         return first
     if first.role is Role.OPTIMIZER and first.name.endswith(MEMBER_LISTS):
-        return first.holding(list(dict.fromkeys(member for _, value, _ in copies for member in value.read())))
+        return first.with_value(list(dict.fromkeys(member for _, value, _ in copies for member in value.read())))
     for pattern, word in take.items():
         if matches(first.name, pattern) or matches(weight, pattern):
             chosen = stage_order.find_part(parts, word)
@@ -178,7 +180,7 @@ def _one_copy(copies: list[tuple[Part | None, Value, str]], parts: list[Part], t
     )
 
 
-def _extras(source: Source, notes: list[str]) -> dict[str, Value]:
+def _extras(source: RepairInput, notes: list[str]) -> dict[str, LazyEntry]:
     """Other state is kept once where all ranks agree on it, and otherwise for each of them."""
     values, differing = [], []
     for name, by_rank in source.extras.items():
@@ -193,12 +195,12 @@ def _extras(source: Source, notes: list[str]) -> dict[str, Value]:
     return {value.name: value for value in values}
 
 
-def _mappings(spans: list[Span]) -> list[StageMapping]:
+def _mappings(stages: list[StageLayers]) -> list[StageMapping]:
     mappings = []
-    for index, span in enumerate(spans):
-        own = [each for each in spans if each.part is span.part]
+    for index, stage in enumerate(stages):
+        own = [each for each in stages if each.part is stage.part]
         moved = {layer for each in own for layer in each.numbers}
-        rest = [n for n in span.part.names(Role.MODEL) if (split_at_layer(n) or ("", 0))[:2] not in moved]
-        kept = summarize_names(sorted(rest, key=natural_key)) if span is own[0] else ""
-        mappings.append(StageMapping(index, span.part.label, *describe(span), kept))
+        rest = [n for n in stage.part.names(Role.MODEL) if (split_at_layer(n) or ("", 0))[:2] not in moved]
+        kept = summarize_names(sorted(rest, key=natural_key)) if stage is own[0] else ""
+        mappings.append(StageMapping(index, stage.part.label, *describe(stage), kept))
     return mappings

@@ -13,28 +13,28 @@ from stagewise.checkpoint.storage import Store
 from stagewise.errors import IncompleteCheckpointError
 from stagewise.names import fold_numbers, summarize_names
 from stagewise.tools.paths import RESCUE_PART
-from stagewise.tools.repair.saved_stages import Part, Source, Value
+from stagewise.tools.repair.saved_stages import LazyEntry, RepairInput, SavedPart
 
 Shards = dict[Box, tuple[StoredCheckpoint, Chunk]]
 Fingerprints = dict[str, Any]
 
 
-def read_rescue(store: Store, stack: contextlib.ExitStack) -> Source:
+def read_rescue(store: Store, stack: contextlib.ExitStack) -> RepairInput:
     found = sorted((int(m[1]), int(m[2]), name) for name in store.names() if (m := RESCUE_PART.fullmatch(name)))
     copies = {(rank, part): stack.enter_context(StoredCheckpoint(store.child(name))) for rank, part, name in found}
     facts = {place: copy.contents.details.get("rescue", {}) for place, copy in copies.items()}
-    source = Source("rescue", str(store), world_size=max(fact.get("world_size", 1) for fact in facts.values()))
+    source = RepairInput("rescue", str(store), world_size=max(fact.get("world_size", 1) for fact in facts.values()))
     if absent := set(range(source.world_size)) - {rank for rank, _ in copies}:
         raise IncompleteCheckpointError(
-            f"{store} cannot be mended: it lacks the copy of rank {fold_numbers(absent)} of {source.world_size}. "
+            f"{store} cannot be repaired: it lacks the copy of rank {fold_numbers(absent)} of {source.world_size}. "
             "If the ranks wrote to disks of their own, bring their folders together first."
         )
     sharing: dict[tuple[tuple[int, ...], int], list[StoredCheckpoint]] = {}
     for (rank, number), copy in copies.items():
         sharing.setdefault((tuple(facts[rank, number].get("peers", [rank])), number), []).append(copy)
-    parts: list[tuple[Part, Fingerprints]] = []
+    parts: list[tuple[SavedPart, Fingerprints]] = []
     for (peers, number), group in sharing.items():
-        part, fingerprints = Part(f"rank-{peers[0]}.part-{number}", (peers[0], number)), {}
+        part, fingerprints = SavedPart(f"rank-{peers[0]}.part-{number}", (peers[0], number)), {}
         for name in dict.fromkeys(name for copy in group for name in copy.contents.entries):
             holders = [copy for copy in group if name in copy.contents.entries]
             entry = holders[0].contents.entries[name]
@@ -43,14 +43,14 @@ def read_rescue(store: Store, stack: contextlib.ExitStack) -> Source:
                 fingerprints[name] = {box: c.blocks or c.checksum for box, (_, c) in _shards(name, holders).items()}
                 continue
             for own in [[copy] for copy in holders] if _is_whole(name, holders[:1]) else [holders]:
-                source.enter([_joined(name, own, source)], {}, own[0].contents.details["rescue"]["rank"])
+                source.add([_joined(name, own, source)], {}, own[0].contents.details["rescue"]["rank"])
         parts += [(part, fingerprints)] if part.values else []
     source.parts = _without_replicas(parts, source.notes)
     return source
 
 
-def _without_replicas(parts: list[tuple[Part, Fingerprints]], notes: list[str]) -> list[Part]:
-    groups: list[list[tuple[Part, Fingerprints]]] = []
+def _without_replicas(parts: list[tuple[SavedPart, Fingerprints]], notes: list[str]) -> list[SavedPart]:
+    groups: list[list[tuple[SavedPart, Fingerprints]]] = []
     for found in parts:
         if group := next((group for group in groups if _look_alike(*group[0], *found)), None):
             group.append(found)
@@ -67,7 +67,7 @@ def _without_replicas(parts: list[tuple[Part, Fingerprints]], notes: list[str]) 
     return [group[0][0] for group in groups]
 
 
-def _look_alike(one: Part, own: Fingerprints, other: Part, theirs: Fingerprints) -> bool:
+def _look_alike(one: SavedPart, own: Fingerprints, other: SavedPart, theirs: Fingerprints) -> bool:
     """Two stages can have the same names, and the same norms at first, but most of their weights differ."""
     if one.numbers[0] == other.numbers[0] or own.keys() != theirs.keys():
         return False
@@ -85,18 +85,18 @@ def _is_whole(name: str, holders: list[StoredCheckpoint]) -> bool:
     return entry.dtype is None or covers_once(entry.shape, _shards(name, holders))
 
 
-def _joined(name: str, holders: list[StoredCheckpoint], source: Source) -> Value:
+def _joined(name: str, holders: list[StoredCheckpoint], source: RepairInput) -> LazyEntry:
     first = holders[0]
     entry, shards = first.contents.entries[name], _shards(name, holders)
     if not _is_whole(name, holders):
         raise IncompleteCheckpointError(
-            f"{source.where} cannot be mended: some shards of {summarize_names([name])} are in no rank's copy."
+            f"{source.where} cannot be repaired: some shards of {summarize_names([name])} are in no rank's copy."
         )
     chunks = [chunk for copy in holders for chunk in copy.contents.entries[name].chunks]
     if any(chunk.blocks != shards[chunk.offsets, chunk.sizes][1].blocks for chunk in chunks):
         source.notes.append(f"Ranks that share {summarize_names([name])} disagree on it. The lowest rank's is kept.")
     read = partial(_assemble, name, shards) if entry.dtype else partial(first.read, name)
-    return Value(entry.role, first.contents.path_of(name), entry.dtype, entry.shape, read)
+    return LazyEntry(entry.role, first.contents.path_of(name), entry.dtype, entry.shape, read)
 
 
 def _assemble(name: str, shards: Shards) -> torch.Tensor:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stagewise.checkpoint.format.index import Role, Shape, role_by_name
-from stagewise.checkpoint.format.key_patterns import without_stage_prefix
+from stagewise.checkpoint.format.index import Role, Shape
+from stagewise.checkpoint.format.key_patterns import guess_role, without_stage_prefix
 from stagewise.errors import KeyCollisionError
 from stagewise.names import printable
 from stagewise.tools.tensors import same_value
@@ -18,7 +18,7 @@ Path = tuple[str | int, ...]
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
-class Value(NamedTuple):
+class LazyEntry(NamedTuple):
     """One entry, not read yet."""
 
     role: Role
@@ -34,7 +34,7 @@ class Value(NamedTuple):
     def name(self) -> str:
         return ".".join(map(str, self.path))
 
-    def renamed(self, name: str) -> "Value":
+    def renamed(self, name: str) -> "LazyEntry":
         """The value under a name that has as many dotted pieces as the old one."""
         pieces, path = name.split("."), []
         for key in self.path:
@@ -43,40 +43,40 @@ class Value(NamedTuple):
             path.append(key if new == str(key) else new)
         return self._replace(path=tuple(path))
 
-    def holding(self, content: Any) -> "Value":
+    def with_value(self, content: Any) -> "LazyEntry":
         return self._replace(read=lambda: content, identity=None)
 
-    def equals(self, other: "Value") -> bool:
+    def equals(self, other: "LazyEntry") -> bool:
         return (self.dtype, self.shape) == (other.dtype, other.shape) and same_value(self.read(), other.read())
 
 
 @dataclass(eq=False)
-class Part:
+class SavedPart:
     """The weights and optimizer state of one stage, or of one rank that held several."""
 
     label: str
     numbers: tuple[int, ...]
     """What its label says about its place: a stage, or a rank and a position on that rank."""
-    values: dict[str, Value] = field(default_factory=dict)
+    values: dict[str, LazyEntry] = field(default_factory=dict)
 
     def names(self, role: Role) -> list[str]:
         return [name for name, value in self.values.items() if value.role is role]
 
 
 @dataclass
-class Source:
+class RepairInput:
     kind: str
     """``prefixes``, ``files`` or ``rescue``."""
     where: str
-    parts: list[Part] = field(default_factory=list)
-    unassigned: dict[str, Value] = field(default_factory=dict)
+    parts: list[SavedPart] = field(default_factory=list)
+    unassigned: dict[str, LazyEntry] = field(default_factory=dict)
     """Weights and optimizer state that do not say which stage they are from."""
-    extras: dict[str, dict[int, Value]] = field(default_factory=dict)
+    extras: dict[str, dict[int, LazyEntry]] = field(default_factory=dict)
     """All other state, by name and by the rank that saved it."""
     world_size: int = 1
     notes: list[str] = field(default_factory=list)
 
-    def enter(self, values: Iterable[Value], into: dict[str, Value], rank: int) -> None:
+    def add(self, values: Iterable[LazyEntry], into: dict[str, LazyEntry], rank: int) -> None:
         for value in values:
             if value.role not in (Role.MODEL, Role.OPTIMIZER):
                 self.extras.setdefault(value.name, {})[rank] = value
@@ -84,14 +84,14 @@ class Source:
                 raise KeyCollisionError(f"one stage in {self.where} has two values for {printable(value.name)}.")
 
 
-def sorted_by_role(values: Iterable[Value]) -> list[Value]:
+def assign_roles(values: Iterable[LazyEntry]) -> list[LazyEntry]:
     """Strip stage and wrapper prefixes from one stage's entries, and tell from the names what each is."""
     plain = [value._replace(path=_plain_path(value.path)) for value in values]
     nested = any(value.path[0] == "model" for value in plain)
-    dotted = any("." in value.name and role_by_name(value.name, bool(value.dtype)) is Role.MODEL for value in plain)
+    dotted = any("." in value.name and guess_role(value.name, bool(value.dtype)) is Role.MODEL for value in plain)
     found = []
     for value in plain:
-        role = role_by_name(value.name, bool(value.dtype))
+        role = guess_role(value.name, bool(value.dtype))
         beside_the_model = (
             value.path[0] != "model" if nested else dotted and re.search("rng|seed", value.name.split(".")[0])
         )

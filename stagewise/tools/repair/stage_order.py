@@ -8,7 +8,7 @@ from stagewise.checkpoint.format.index import Role
 from stagewise.checkpoint.format.key_patterns import is_embedding, is_head
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import fold_numbers, printable, split_at_layer, summarize_names
-from stagewise.tools.repair.saved_stages import Part, Source
+from stagewise.tools.repair.saved_stages import RepairInput, SavedPart
 
 PLACEMENTS = ("loop", "v")
 
@@ -16,7 +16,7 @@ PLACEMENTS = ("loop", "v")
 class AmbiguousOrderError(ConfigError):
     """Only the user knows the order. ``labels`` are the stages to put in it."""
 
-    def __init__(self, reason: str, parts: Sequence[Part], placement: bool = False) -> None:
+    def __init__(self, reason: str, parts: Sequence[SavedPart], placement: bool = False) -> None:
         self.reason = reason
         self.labels = [part.label for part in parts]
         also = " If ranks held several stages, pass --placement loop or v." if placement else ""
@@ -25,7 +25,7 @@ class AmbiguousOrderError(ConfigError):
         )
 
 
-def find_part(parts: Sequence[Part], word: str) -> Part:
+def find_part(parts: Sequence[SavedPart], word: str) -> SavedPart:
     """The part that a user means by its label, or by its number alone."""
     word = word.strip()
     for part in parts:
@@ -37,7 +37,7 @@ def find_part(parts: Sequence[Part], word: str) -> Part:
     return numbered[0]
 
 
-def given_order(parts: Sequence[Part], words: Sequence[str]) -> list[Part]:
+def given_order(parts: Sequence[SavedPart], words: Sequence[str]) -> list[SavedPart]:
     ordered = [find_part(parts, word) for word in words]
     if sorted(part.label for part in ordered) != sorted(part.label for part in parts):
         labels = printable(", ".join(part.label for part in parts))
@@ -45,7 +45,7 @@ def given_order(parts: Sequence[Part], words: Sequence[str]) -> list[Part]:
     return ordered
 
 
-def labelled_order(source: Source, parts: Sequence[Part], placement: str | None) -> list[Part]:
+def labelled_order(source: RepairInput, parts: Sequence[SavedPart], placement: str | None) -> list[SavedPart]:
     """The order that the numbers in the labels give."""
     if len(parts) == 1 and source.kind != "prefixes":
         return list(parts)
@@ -60,7 +60,7 @@ def labelled_order(source: Source, parts: Sequence[Part], placement: str | None)
             raise AmbiguousOrderError("The files are numbered from 1, or the first stage's is missing.", ordered)
         if not any(part not in parts for part in source.parts):
             raise IncompleteCheckpointError(
-                f"{source.where} cannot be mended: it has nothing of stage {fold_numbers(absent)}, and its layers "
+                f"{source.where} cannot be repaired: it has nothing of stage {fold_numbers(absent)}, and its layers "
                 "are in none of the files. If the numbers only skip, confirm the stages with --order."
             )
     if len(ranks) in (1, len(parts)):
@@ -70,10 +70,10 @@ def labelled_order(source: Source, parts: Sequence[Part], placement: str | None)
     by_rank = [[part for part in ordered if part.numbers[0] == rank] for rank in ranks]
     if len({len(own) for own in by_rank}) > 1:
         raise AmbiguousOrderError("The ranks do not hold equally many stages, so one may be missing.", ordered)
-    return [by_rank[rank][turn] for rank, turn in deal(len(ranks), len(by_rank[0]), placement)]
+    return [by_rank[rank][turn] for rank, turn in place_stages(len(ranks), len(by_rank[0]), placement)]
 
 
-def deal(ranks: int, stages_per_rank: int, placement: str) -> list[tuple[int, int]]:
+def place_stages(ranks: int, stages_per_rank: int, placement: str) -> list[tuple[int, int]]:
     """For each stage in order, its rank and its position on that rank."""
     return [
         (ranks - 1 - rank if placement == "v" and turn % 2 else rank, turn)
@@ -82,7 +82,7 @@ def deal(ranks: int, stages_per_rank: int, placement: str) -> list[tuple[int, in
     ]
 
 
-def check_ends(ordered: Sequence[Part], parts: Sequence[Part]) -> None:
+def check_ends(ordered: Sequence[SavedPart], parts: Sequence[SavedPart]) -> None:
     """An order that was not given must begin with the embedding and end with the head."""
     for end, which, belongs in ((ordered[0], "first", is_embedding), (ordered[-1], "last", is_head)):
         holders = [part for part in parts if any(map(belongs, part.names(Role.MODEL)))]
@@ -92,16 +92,16 @@ def check_ends(ordered: Sequence[Part], parts: Sequence[Part]) -> None:
             raise AmbiguousOrderError(reason, parts, placement=True)
 
 
-def check_distinct(parts: Sequence[Part]) -> None:
+def check_distinct(parts: Sequence[SavedPart]) -> None:
     """Replicas of one stage, taken for stages, would make a model with each layer twice."""
-    by_names: dict[frozenset[str], list[Part]] = {}
+    by_names: dict[frozenset[str], list[SavedPart]] = {}
     for part in parts:
         by_names.setdefault(frozenset(part.names(Role.MODEL)), []).append(part)
     for names, alike in by_names.items():
         layers = [name for name in sorted(names) if split_at_layer(name) and alike[0].values[name].dtype]
         if len(alike) < 2 or not layers:
             continue
-        largest, seen = max(layers, key=lambda name: math.prod(alike[0].values[name].shape)), dict[str, Part]()
+        largest, seen = max(layers, key=lambda name: math.prod(alike[0].values[name].shape)), dict[str, SavedPart]()
         for part in alike:
             if (twin := seen.setdefault(block_checksums(part.values[largest].read()), part)) is not part:
                 reason = (
@@ -111,7 +111,7 @@ def check_distinct(parts: Sequence[Part]) -> None:
                 raise AmbiguousOrderError(reason, parts)
 
 
-def check_last_stage(ordered: Sequence[Part], where: str) -> None:
+def check_last_stage(ordered: Sequence[SavedPart], where: str) -> None:
     """Numbering cannot show that the last stage is gone, but a model with an embedding rarely ends in a bare layer."""
     first, last = (set(part.names(Role.MODEL)) for part in (ordered[0], ordered[-1]))
     ending = {name for name in last if not split_at_layer(name) and not is_embedding(name)}

@@ -14,28 +14,27 @@ import torch
 from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.chunk_reader import ChunkReader
 from stagewise.checkpoint.format.index import Chunk, Role
-from stagewise.checkpoint.format.tensor_bytes import host_bytes
+from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_dense
 from stagewise.checkpoint.format.window import Window
-from stagewise.checkpoint.state.items import is_dense
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.names import printable
-from stagewise.tools.repair.saved_stages import Part, Path, Source, Value, sorted_by_role
+from stagewise.tools.repair.saved_stages import LazyEntry, Path, RepairInput, SavedPart, assign_roles
 
 _ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and the padding that follow.
 _USUAL_KEYS = {"model": r"model_state(_dict)?|state_dict|module", "optimizer": r"opt(im(izer)?)?(_state(_dict)?)?"}
 
 
-def read_stage_files(files: Sequence[tuple[Store, str]], stack: contextlib.ExitStack) -> Source:
+def read_stage_files(files: Sequence[tuple[Store, str]], stack: contextlib.ExitStack) -> RepairInput:
     folders = {str(folder) for folder, _ in files}
     labels = [name if len(folders) == 1 else f"{folder}/{name}" for folder, name in files]
     if len(set(labels)) < len(labels):
         raise ConfigError("a file is given twice. Give each stage's file once.")
-    source = Source("files", ", ".join(sorted(folders)))
+    source = RepairInput("files", ", ".join(sorted(folders)))
     for rank, (label, numbers, place) in enumerate(zip(labels, _varying_numbers(labels), files, strict=True)):
-        part = Part(label, numbers)
+        part = SavedPart(label, numbers)
         file = stack.enter_context(contextlib.closing(_StageFile(*place)))
-        source.enter(sorted_by_role(file.values()), part.values, rank)
+        source.add(assign_roles(file.values()), part.values, rank)
         if not part.values:
             raise ConfigError(f"{file.where} holds no weights. Name only the stages' files: repair FILE FILE... OUT.")
         source.parts.append(part)
@@ -73,7 +72,7 @@ class _StageFile:
     def close(self) -> None:
         self._file.close()
 
-    def values(self) -> Iterator[Value]:
+    def values(self) -> Iterator[LazyEntry]:
         stream = io.BufferedReader(Window(self._length, self._fill))
         if stream.peek(2)[:2] != b"PK":
             raise UnsupportedCheckpointError(
@@ -87,7 +86,7 @@ class _StageFile:
             usual = (new for new, old in _USUAL_KEYS.items() if new not in state and re.fullmatch(old, str(key)))
             yield from self._leaves((next(usual, str(key)) if isinstance(value, Mapping) else str(key),), value)
 
-    def _leaves(self, path: Path, value: Any) -> Iterator[Value]:
+    def _leaves(self, path: Path, value: Any) -> Iterator[LazyEntry]:
         """Flatten as DCP does, so that stock DCP finds each entry where it expects it."""
         if isinstance(value, Mapping) and (value or path[-1] == "state"):
             for key, inner in value.items():
@@ -96,12 +95,12 @@ class _StageFile:
             for position, inner in enumerate(value):
                 yield from self._leaves((*path, position), inner)
         elif not isinstance(value, torch.Tensor):
-            yield Value(Role.EXTRA, path, None, (), lambda: value)
+            yield LazyEntry(Role.EXTRA, path, None, (), lambda: value)
         elif type(value) in (torch.Tensor, torch.nn.Parameter) and is_dense(value):
             start = self._storage_start(value) + int(value.storage_offset()) * value.itemsize
             identity = self.where, start, value.shape, value.stride(), value.dtype
             read = functools.partial(self._read, value, start)
-            yield Value(Role.MODEL, path, value.dtype, tuple(value.shape), read, identity)
+            yield LazyEntry(Role.MODEL, path, value.dtype, tuple(value.shape), read, identity)
         else:
             raise UnsupportedCheckpointError(
                 f"{self.where} has {printable(str(path[-1]))} as a sharded, sparse or quantized tensor. "

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 from stagewise.checkpoint.storage import open_store
-from stagewise.tools.repair import Choices, open_source, plan_repair, write_repair
+from stagewise.tools.repair import RepairOptions, open_input, plan_repair, write_repair
 from stagewise.tools.repair.stage_order import AmbiguousOrderError
 from stagewise.tools.verify import verify_checkpoint
 from tests.integration.commands import on_ranks
@@ -60,7 +60,7 @@ def save_on_two_ranks(ranks, tmp_path):
     return save
 
 
-def test_the_lost_layers_are_named_and_cannot_be_mended(save_on_two_ranks, tmp_path):
+def test_the_lost_layers_are_named_and_cannot_be_repaired(save_on_two_ranks, tmp_path):
     model = llama(0)
     model.config.save_pretrained(tmp_path)
     half = save_on_two_ranks("half", halves(model))
@@ -110,11 +110,11 @@ def test_a_collision_shows_without_a_reference_and_replicas_pass(save_on_two_ran
 )
 def test_a_rescue_folder_of_four_ranks_gives_the_whole_model(ranks, tmp_path, dealt, placement, sharded):
     assert ranks(4).run(on_ranks.save_renumbered_stages, tmp_path / "step-1", dealt, sharded) == ["refused"] * 4
-    with open_source([tmp_path / "step_1.rescue"]) as source:
+    with open_input([tmp_path / "step_1.rescue"]) as source:
         if placement:
             with pytest.raises(AmbiguousOrderError, match="--placement"):
                 plan_repair(source)
-        write_repair(plan_repair(source, Choices(placement=placement)), open_store(tmp_path / "step-1"))
+        write_repair(plan_repair(source, RepairOptions(placement=placement)), open_store(tmp_path / "step-1"))
     others = {"step": 1} | {f"per_rank.{rank}.rank": rank for rank in range(4)}
     assert_same(stock_read(tmp_path / "step-1"), trained(8)[0].state_dict() | others)
 

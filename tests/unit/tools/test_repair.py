@@ -16,7 +16,7 @@ from stagewise.errors import (
     UnsupportedCheckpointError,
 )
 from stagewise.tools.diff import diff_checkpoints
-from stagewise.tools.repair import Choices, open_source, plan_repair, write_repair
+from stagewise.tools.repair import RepairOptions, open_input, plan_repair, write_repair
 from stagewise.tools.repair.stage_order import AmbiguousOrderError
 from tests.unit.tools import samples
 from tests.unit.tools.samples import assert_same, full_state, stages_of, stock_read, stock_save, trained, with_prefixes
@@ -25,8 +25,8 @@ HALVES = [[0, 1], [2, 3]]
 
 
 def repair(source, out, **choices):
-    with open_source(source if isinstance(source, list) else [source]) as opened:
-        write_repair(plan_repair(opened, Choices(**choices)), open_store(out))
+    with open_input(source if isinstance(source, list) else [source]) as opened:
+        write_repair(plan_repair(opened, RepairOptions(**choices)), open_store(out))
     return out
 
 
@@ -170,7 +170,7 @@ def test_replicas_are_not_taken_for_more_layers(tmp_path):
     assert_restores(repair(tmp_path / "in", tmp_path / "out", drop=["PP1", "PP3"]), model, optimizer)
 
 
-def test_a_refused_save_is_mended_from_its_rescue_folder(tmp_path):
+def test_a_refused_save_is_repaired_from_its_rescue_folder(tmp_path):
     model, optimizer = trained()
     parts, optimizers = zip(*stages_of(model, optimizer, [[0], [1, 2, 3]]), strict=True)
     with pytest.raises(KeyCollisionError):

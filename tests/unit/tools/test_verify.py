@@ -9,7 +9,7 @@ from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import Role
 from stagewise.errors import ConfigError
 from stagewise.tools.model_config import read_model_config
-from stagewise.tools.reference_model import Reference
+from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.verify import verify_checkpoint
 from tests.unit.tools.samples import Toy, flip_a_bit_of, full_state, stages_of, stock_save, trained, with_prefixes
 
@@ -102,7 +102,7 @@ def test_files_without_crcs_are_said_to_be_unchecked(tmp_path):
 
 def test_an_unknown_architecture_is_still_checked_for_its_depth(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": 6}), encoding="utf-16")
-    against = Reference.from_config(read_model_config(tmp_path))
+    against = ReferenceModel.from_config(read_model_config(tmp_path))
     result = verify_checkpoint(stock_save({"model": Toy().state_dict()}, tmp_path / "step"), against)
     assert found(result) == {"missing": {"model.layers.4", "model.layers.5"}}
     assert any("within layers" in line for line in result.not_checked)
@@ -115,4 +115,4 @@ def test_an_unknown_architecture_is_still_checked_for_its_depth(tmp_path):
 def test_a_config_that_cannot_be_used_says_why(tmp_path, content, cause):
     (tmp_path / "model.json").write_text(content)
     with pytest.raises(ConfigError, match=cause):
-        Reference.from_config(read_model_config(tmp_path / "model.json"))
+        ReferenceModel.from_config(read_model_config(tmp_path / "model.json"))

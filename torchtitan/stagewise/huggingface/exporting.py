@@ -15,9 +15,9 @@ from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import summarize_names
 from stagewise.tools.export import Written, require_whole
 from stagewise.tools.model_config import CONFIG_FILE
-from stagewise.tools.paths import open_checkpoint, unused_folder, whole_file
+from stagewise.tools.paths import open_step, unused_folder, whole_file
 from stagewise.tools.progress import Meter, Progress
-from stagewise.tools.reference_model import Reference, Spelling
+from stagewise.tools.reference_model import ExpectedKeys, ReferenceModel
 from stagewise.tools.tensors import SLAB_ELEMENTS, dtype_name, read_tensor, same_bits
 from stagewise.tools.verify import model_shapes
 from torchtitan.stagewise.config import load_config
@@ -65,7 +65,7 @@ def export_to_hf(
         tokenizer: A path or a name on the Hub, in place of the checkpoint's record.
         shard_bytes: A shard is at most this large, unless one tensor is larger.
     """
-    with open_checkpoint(checkpoint) as stored:
+    with open_step(checkpoint) as stored:
         store = open_store(out)
         if str(store) != str(stored.store):
             unused_folder(store, stored.store)
@@ -124,15 +124,15 @@ def _weights(
 ) -> Iterator[_Weight]:
     """Match the checkpoint to the model under either library's names, and list each tied weight once."""
     entries, layout, pieces = stored.contents.entries, translation.layout, translation.pieces
-    ours = Spelling(layout.shapes, layout.ties)
-    theirs = Spelling(
+    ours = ExpectedKeys(layout.shapes, layout.ties)
+    theirs = ExpectedKeys(
         {name: shape for own in pieces.values() for name, shape in own.items()},
         tuple(tuple(piece for name in tie for piece in pieces[name]) for tie in layout.ties),
     )
-    reference, shapes = Reference("the model", (ours, theirs)), model_shapes(stored.contents)
+    reference, shapes = ReferenceModel("the model", (ours, theirs)), model_shapes(stored.contents)
     if problems := [finding.message for finding in reference.compare(shapes)]:
         raise IncompleteCheckpointError(f"{stored.store} was not exported. {' '.join(problems)}")
-    spelling, prefix = reference.spelling_of(shapes) or (ours, "")
+    spelling, prefix = reference.match_naming(shapes) or (ours, "")
     ties = {name: tie for tie in spelling.ties for name in tie}
     for name, shape in spelling.shapes.items():
         if ties.get(name, (name,))[0] != name:

@@ -7,7 +7,7 @@ from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError
 from stagewise.tools.model_config import CONFIG_FILE, ModelConfig, read_model_config
-from stagewise.tools.paths import is_file, what_instead
+from stagewise.tools.paths import describe_non_checkpoint, is_file
 from torchtitan.stagewise.data import hub
 from torchtitan.stagewise.data.child_process import run_in_child
 from torchtitan.stagewise.huggingface.tensor_files import INDEX_FILE, SINGLE_FILE, indexed_files
@@ -32,7 +32,7 @@ def weights_folder(model: PathLike) -> Store:
     if is_file(store):
         raise ConfigError(f"{store} is a single file. Give the model's folder, which also has its {CONFIG_FILE}.")
     if not store.names():
-        problem = what_instead(store).partition(".")[0]
+        problem = describe_non_checkpoint(store).partition(".")[0]
         raise ConfigError(f"{store} {problem}. Give a Hugging Face model's folder, or its name on the Hub.")
     return store
 

@@ -10,7 +10,7 @@ from torchtitan.config import TORCH_DTYPE_MAP
 from stagewise.names import fold_names
 from stagewise.pipeline.layout import Layout
 from stagewise.pipeline.planning import plan_stages
-from stagewise.tools.reference_model import Reference
+from stagewise.tools.reference_model import ReferenceModel
 from torchtitan.stagewise.config import JobConfig, check_world_size, load_config, ranks_needed
 from torchtitan.stagewise.models.registry import build_on_meta, resolve_model
 from torchtitan.stagewise.parallel.stage_layout import layout_for
@@ -88,9 +88,9 @@ def estimate_job(config_file: str, flags: Sequence[str] = (), world_size: int | 
     )
 
 
-def job_reference(config_file: str) -> Reference:
+def job_reference(config_file: str) -> ReferenceModel:
     """The names and shapes that a checkpoint of the job must have."""
-    return Reference.from_layout(config_file, plan_stages(_job(config_file, ())[1], 1))
+    return ReferenceModel.from_layout(config_file, plan_stages(_job(config_file, ())[1], 1))
 
 
 def _job(config_file: str, flags: Sequence[str]) -> tuple[JobConfig, nn.Module]:

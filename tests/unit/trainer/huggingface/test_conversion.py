@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import stagewise
 from stagewise.errors import ConfigError, CorruptCheckpointError, IncompleteCheckpointError
 from stagewise.tools.model_config import read_model_config
-from stagewise.tools.reference_model import Reference
+from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.verify import verify_checkpoint
 from tests.unit.tools.samples import assert_same, flip_a_bit_of, stock_read, stock_save
 from torchtitan.stagewise.huggingface import export_to_hf, import_from_hf, load_hf_weights, model_from_hf
@@ -67,7 +67,7 @@ def test_a_model_computes_the_same_after_import_and_is_the_same_after_export(pre
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 2
     assert_same(reloaded(tmp_path / "out").state_dict(), original.state_dict())
     assert torch.equal(reloaded(tmp_path / "out")(TOKENS).logits, original(TOKENS).logits)
-    against = Reference.from_config(read_model_config(tmp_path / "hf"))
+    against = ReferenceModel.from_config(read_model_config(tmp_path / "hf"))
     for checkpoint in (tmp_path / "step", stock_save(original.state_dict(), tmp_path / "stock")):
         result = verify_checkpoint(checkpoint, against)
         assert result.ok and "names and shapes" in result.checked[-1]
