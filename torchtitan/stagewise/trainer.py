@@ -24,7 +24,7 @@ from stagewise.pipeline.ties import TiedWeights
 from torchtitan.stagewise import data, patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.registry import model_record, resolve_model
-from torchtitan.stagewise.parallel.pipelining import Assembly
+from torchtitan.stagewise.parallel.stage_builder import Assembly
 from torchtitan.stagewise.patches.device import gpu_count
 from torchtitan.stagewise.state.checkpoints import JobCheckpoints
 from torchtitan.stagewise.state.config_changes import tokenizer_record

@@ -13,8 +13,8 @@ from stagewise.tools.model_config import CONFIG_FILE, ModelConfig, read_json
 from stagewise.tools.paths import locate_file
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.data import Tokenizer, build_tokenizer
-from torchtitan.stagewise.huggingface.architecture import same_architecture
 from torchtitan.stagewise.huggingface.repository import GENERATION_FILE
+from torchtitan.stagewise.models.from_hf_config import same_architecture
 from torchtitan.stagewise.state.config_changes import tokenizer_record
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")

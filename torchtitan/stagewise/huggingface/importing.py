@@ -22,11 +22,11 @@ from stagewise.tools.model_config import CONFIG_FILE, ModelConfig, read_json
 from stagewise.tools.paths import unused_folder
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.tensors import cast, same_bits
-from torchtitan.stagewise.huggingface.architecture import model_from_hf
 from torchtitan.stagewise.huggingface.companions import tokenizer_details
 from torchtitan.stagewise.huggingface.repository import weights_folder
 from torchtitan.stagewise.huggingface.tensor_files import TensorFiles
 from torchtitan.stagewise.huggingface.translation import Translation
+from torchtitan.stagewise.models.from_hf_config import model_from_hf
 from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record
 
 _SCALE = "_scale_inv"
