@@ -24,10 +24,9 @@ from stagewise.pipeline.ties import TiedWeights
 from torchtitan.stagewise import data, patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.registry import model_record, resolve_model
-from torchtitan.stagewise.parallel.stage_builder import Assembly
+from torchtitan.stagewise.parallel.stage_builder import StageBuilder
 from torchtitan.stagewise.patches.device import gpu_count
 from torchtitan.stagewise.state.checkpoints import JobCheckpoints
-from torchtitan.stagewise.state.config_changes import tokenizer_record
 from torchtitan.stagewise.state.metrics import Metrics
 
 logger = logging.getLogger("stagewise")
@@ -56,16 +55,17 @@ class StagewiseTrainer(Trainer):
         }
         patches.group_experts_only_on_hopper(model_args)
         device = torch.device(upstream_tools.device_type, int(os.environ["LOCAL_RANK"]))
-        self.assembly = Assembly(self.model_spec.parallelize_fn, device)
+        self._builder = StageBuilder(self.model_spec.parallelize_fn, device)
         with patches.constructing_trainer(self._spec(job_config, model_args), data.build_validation_dataloader):
             super().__init__(job_config)
 
+        self.layout, self.seed = self._builder.layout, self._builder.seed
         dims, training = self.parallel_dims, job_config.training
         sequences = training.local_batch_size * self.gradient_accumulation_steps * dims.dp_replicate * dims.dp_shard
         self.tokens_per_step = sequences * training.seq_len
-        self.details |= tokenizer_record(self.tokenizer)
+        self.details |= data.tokenizer_record(self.tokenizer)
         pipeline = dims.get_mesh("pp").get_group() if dims.pp_enabled else None
-        self._ties = TiedWeights(self.model_parts, self.assembly.layout, pipeline)
+        self._ties = TiedWeights(self.model_parts, self.layout, pipeline)
         if job_config.optimizer.early_step_in_backward and self._ties.duplicates():
             raise ConfigError("optimizer.early_step_in_backward cannot train sharded tied weights. Turn it off.")
         if (
@@ -110,7 +110,7 @@ class StagewiseTrainer(Trainer):
             dist_utils.set_pg_timeouts(timeout, self.parallel_dims)
 
     def forward_backward_step(self, *, global_valid_tokens: torch.Tensor, **batch: Any) -> torch.Tensor:
-        self.assembly.tokens_per_step = global_valid_tokens
+        self._builder.tokens_per_step = global_valid_tokens
         return super().forward_backward_step(global_valid_tokens=global_valid_tokens, **batch)
 
     def require_finite_step(self) -> None:
@@ -140,8 +140,8 @@ class StagewiseTrainer(Trainer):
         return dataclasses.replace(
             spec,
             model_args={config.model.flavor: model_args},
-            parallelize_fn=self.assembly.parallelize,
-            pipelining_fn=self.assembly.pipeline,
+            parallelize_fn=self._builder.parallelize,
+            pipelining_fn=self._builder.pipeline,
             build_tokenizer_fn=data.build_tokenizer
             if spec.build_tokenizer_fn is build_hf_tokenizer
             else spec.build_tokenizer_fn,

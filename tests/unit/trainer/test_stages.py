@@ -3,8 +3,8 @@ import torch
 
 from stagewise.names import fold_names
 from torchtitan.stagewise.config import load_config
+from torchtitan.stagewise.models.llama import LlamaArgs
 from torchtitan.stagewise.models.registry import (
-    LlamaArgs,
     build_on_meta,
     model_from_record,
     model_record,

@@ -12,10 +12,9 @@ from stagewise.names import printable
 from stagewise.tools.model_config import CONFIG_FILE, ModelConfig, read_json
 from stagewise.tools.paths import locate_file
 from torchtitan.stagewise.config import JobConfig
-from torchtitan.stagewise.data import Tokenizer, build_tokenizer
-from torchtitan.stagewise.huggingface.repository import GENERATION_FILE
+from torchtitan.stagewise.data import Tokenizer, build_tokenizer, tokenizer_record
 from torchtitan.stagewise.models.from_hf_config import same_architecture
-from torchtitan.stagewise.state.config_changes import tokenizer_record
+from torchtitan.stagewise.models.hf_repository import GENERATION_FILE
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 _TOKENIZER_FILES = (

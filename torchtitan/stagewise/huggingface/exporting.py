@@ -23,10 +23,10 @@ from stagewise.tools.verify import model_shapes
 from torchtitan.stagewise.config import load_config
 from torchtitan.stagewise.data import build_tokenizer
 from torchtitan.stagewise.huggingface.companions import companion_files, find_tokenizer
-from torchtitan.stagewise.huggingface.repository import config_of
 from torchtitan.stagewise.huggingface.tensor_files import INDEX_FILE, Form, header
 from torchtitan.stagewise.huggingface.translation import Translation
 from torchtitan.stagewise.models.from_hf_config import hf_config, model_from_config
+from torchtitan.stagewise.models.hf_repository import config_of
 from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record, resolve_model
 
 SHARD_BYTES = 5 * 10**9

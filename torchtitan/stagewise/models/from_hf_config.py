@@ -13,8 +13,8 @@ from stagewise.errors import ConfigError
 from stagewise.names import printable
 from stagewise.tools.model_config import ModelConfig
 from stagewise.tools.reference_model import Shapes
-from torchtitan.stagewise.huggingface.repository import config_of
-from torchtitan.stagewise.models.registry import LlamaArgs
+from torchtitan.stagewise.models.hf_repository import config_of
+from torchtitan.stagewise.models.llama import LlamaArgs
 
 # For each model type, what transformers assumes for these keys where the file is silent.
 _DEFAULTS = {

@@ -3,16 +3,12 @@
 import copy
 import dataclasses
 import importlib
-import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torchtitan.models import _supported_models
-from torchtitan.models.llama3.model.args import RoPEScalingArgs, TransformerModelArgs
-from torchtitan.models.llama3.model.model import FeedForward, Transformer
 from torchtitan.protocols import train_spec
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
@@ -21,42 +17,13 @@ from torchtitan.tools.utils import set_default_dtype
 from stagewise.errors import ConfigError
 from stagewise.names import suggest
 from torchtitan.stagewise.config import JobConfig
+from torchtitan.stagewise.models.from_hf_config import model_from_hf
+from torchtitan.stagewise.models.llama import LLAMA2_FLAVORS, Llama, LlamaArgs
 
 PRETRAINED = "pretrained"
 """The flavor that takes its sizes from the ``config.json`` at ``model.hf_assets_path``."""
 
 _NOT_OURS = {"flux", "llama3_ft"}  # One is no language model, and the other needs torchft.
-
-
-@dataclass
-class LlamaArgs(TransformerModelArgs):
-    enable_weight_tying: bool = False
-    hidden_dim: int | None = None
-    """The feed-forward width, where upstream's formula does not give it."""
-
-
-class Llama(Transformer):
-    """Upstream's Llama, with what small pretrained ones need: tied embeddings and any feed-forward width."""
-
-    def __init__(self, model_args: LlamaArgs) -> None:
-        super().__init__(model_args)
-        if model_args.hidden_dim:
-            for layer in self.layers.values():  # FeedForward takes two thirds of the width that it is given.
-                layer.feed_forward = FeedForward(model_args.dim, math.ceil(1.5 * model_args.hidden_dim), 1, None)
-        if model_args.enable_weight_tying:
-            self.output.weight = self.tok_embeddings.weight
-
-
-def _llama2(vocab_size: int = 32000, **sizes: Any) -> LlamaArgs:
-    return LlamaArgs(vocab_size=vocab_size, max_seq_len=4096, rope_scaling_args=RoPEScalingArgs(1.0), **sizes)
-
-
-_LLAMA2_FLAVORS = {
-    "debugmodel": _llama2(vocab_size=2048, dim=256, n_layers=8, n_heads=16),
-    "7B": _llama2(dim=4096, n_layers=32, n_heads=32),
-    "13B": _llama2(dim=5120, n_layers=40, n_heads=40),
-    "70B": _llama2(dim=8192, n_layers=80, n_heads=64, n_kv_heads=8, ffn_dim_multiplier=1.3, multiple_of=4096),
-}
 
 
 def resolve_model(config: JobConfig) -> tuple[TrainSpec, BaseModelArgs]:
@@ -67,8 +34,6 @@ def resolve_model(config: JobConfig) -> tuple[TrainSpec, BaseModelArgs]:
         except ImportError as error:
             raise ConfigError(f"experimental.custom_import = {module!r} cannot be imported: {error}.") from None
     if config.model.flavor.lower() == PRETRAINED:
-        from torchtitan.stagewise.huggingface import model_from_hf
-
         if not config.model.hf_assets_path:
             raise ConfigError(f"model.flavor = {PRETRAINED!r} needs model.hf_assets_path: a model's name or folder.")
         config.model.name, args = model_from_hf(config.model.hf_assets_path)
@@ -106,9 +71,7 @@ def _spec(name: str) -> TrainSpec:
         return train_spec.get_train_spec(name)
     spec = train_spec.get_train_spec("llama3")
     llama3_flavors = {flavor: LlamaArgs(**vars(args)) for flavor, args in spec.model_args.items()}
-    return dataclasses.replace(
-        spec, model_cls=Llama, model_args=_LLAMA2_FLAVORS if name == "llama2" else llama3_flavors
-    )
+    return dataclasses.replace(spec, model_cls=Llama, model_args=LLAMA2_FLAVORS if name == "llama2" else llama3_flavors)
 
 
 def _choose(key: str, value: str, choices: Collection[str]) -> str:

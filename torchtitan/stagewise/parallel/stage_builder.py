@@ -26,7 +26,7 @@ logger = logging.getLogger("stagewise")
 _DROPOUT_AFTER = ("attention", "feed_forward", "moe")
 
 
-class Assembly:
+class StageBuilder:
     """Upstream's trainer calls ``pipeline`` or ``parallelize``; the layout and the seed are known after that."""
 
     layout: Layout

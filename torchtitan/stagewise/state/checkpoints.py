@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torchtitan.config import TORCH_DTYPE_MAP
@@ -19,11 +19,9 @@ from stagewise.checkpoint.state.items import Item, collect
 from stagewise.errors import ConfigError
 from stagewise.names import printable
 from stagewise.tools.model_config import CONFIG_FILE
+from torchtitan.stagewise.huggingface import details_of_hf, export_to_hf, load_hf_weights
 from torchtitan.stagewise.state.config_changes import differences
-from torchtitan.stagewise.state.job_state import JobState
-
-if TYPE_CHECKING:
-    from torchtitan.stagewise.trainer import StagewiseTrainer
+from torchtitan.stagewise.state.job_state import JobState, TrainerState
 
 logger = logging.getLogger("stagewise")
 
@@ -33,7 +31,7 @@ _ALL_BUT_WEIGHTS = ("optimizer", "extra", "per_rank")
 class JobCheckpoints:
     """Takes the place of upstream's ``CheckpointManager`` in the training loop."""
 
-    def __init__(self, trainer: "StagewiseTrainer") -> None:
+    def __init__(self, trainer: TrainerState) -> None:
         self._trainer = trainer
         self._settings = settings = trainer.job_config.checkpoint
         self._state = JobState(trainer)
@@ -52,7 +50,7 @@ class JobCheckpoints:
                     settings.folder if in_url else os.path.join(trainer.job_config.job.dump_folder, settings.folder),
                     model=trainer.model_parts,
                     optimizer=trainer.optimizers,
-                    layout=trainer.assembly.layout,
+                    layout=trainer.layout,
                     keep=settings.keep_latest_k,
                     background=settings.async_mode != "disabled",
                     read_only=not self.saves,
@@ -87,7 +85,7 @@ class JobCheckpoints:
             self._load_initial(settings.initial_load_path, excluded)
         else:
             logger.info("No checkpoint in %s: starting from scratch.", self._checkpointer.folder.store)
-        trainer.metrics_processor.start(trainer.step, trainer.device, trainer.assembly.layout.stages[-1].rank)
+        trainer.metrics_processor.start(trainer.step, trainer.device, trainer.layout.stages[-1].rank)
 
     def save(self, curr_step: int, last_step: bool = False) -> None:
         """Called after every step."""
@@ -138,7 +136,7 @@ class JobCheckpoints:
 
     def _load_initial(self, path: str, excluded: set[str]) -> None:
         trainer, weights_only = self._trainer, self._settings.initial_load_model_only
-        state = trainer.model_parts, trainer.optimizers, trainer.assembly.layout
+        state = trainer.model_parts, trainer.optimizers, trainer.layout
         unread = _ALL_BUT_WEIGHTS if weights_only else excluded & {"model", "optimizer"}
         report = load_on(self._ranks, path, *state, unread, strict=True, need_optimizer=False)
         if weights_only:
@@ -148,10 +146,8 @@ class JobCheckpoints:
             self._go_on_from(report, excluded)
 
     def _load_from_hf(self, source: str) -> None:
-        from torchtitan.stagewise.huggingface import details_of_hf, load_hf_weights
-
         trainer = self._trainer
-        model = trainer.model_parts, trainer.assembly.layout, trainer.model_spec, trainer.model_args
+        model = trainer.model_parts, trainer.layout, trainer.model_spec, trainer.model_args
         self._ranks.each(lambda: load_hf_weights(*model, source, self._settings.initial_load_in_hf_quantized))
         logger.info("Loaded weights only from %s: the optimizer, schedule and data start afresh.", source)
         try:
@@ -178,8 +174,6 @@ class JobCheckpoints:
             self._export(step)
 
     def _export(self, step: int) -> None:
-        from torchtitan.stagewise.huggingface import export_to_hf
-
         folder = self._checkpointer.folder.step(step)
         written = self._ranks.on_first(lambda: export_to_hf(folder, folder))
         logger.info("Wrote the weights to %s in Hugging Face's format too.", folder)

@@ -3,18 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_UNTELLING = frozenset(
+_NOT_COMPARED = frozenset(
     {
         *("hidden_dim", "multiple_of", "ffn_dim_multiplier", "n_kv_heads"),  # Several spellings give one shape.
         *("max_seq_len", "depth_init", "eos_id", "use_grouped_mm", "attn_type"),  # The function stays the same.
     }
 )
-
-
-def tokenizer_record(tokenizer: object) -> dict[str, Any]:
-    """What a checkpoint's ``details`` say of a tokenizer. That of a custom train spec may tell nothing."""
-    files = [str(file) for file in getattr(tokenizer, "files", ())]
-    return {"tokenizer": files, "tokenizer_fingerprint": getattr(tokenizer, "fingerprint", None)}
 
 
 def differences(origin: Mapping[str, Any], job: Mapping[str, Any]) -> Iterator[str]:
@@ -32,6 +26,6 @@ def _settings(args: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in args.items():
         if isinstance(value, Mapping):
             found |= _settings(value)
-        elif key not in _UNTELLING:
+        elif key not in _NOT_COMPARED:
             found[key] = value
     return found

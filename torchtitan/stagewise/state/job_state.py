@@ -1,18 +1,25 @@
-"""What a job saves besides weights and moments, and how a resume applies it under any layout."""
+"""What a job saves besides weights and optimizer state, and how a resume applies it under any layout."""
 
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+import torch
 import torch.distributed as dist
+from torch import nn
+from torchtitan.components.lr_scheduler import LRSchedulersContainer
+from torchtitan.components.optimizer import OptimizersContainer
+from torchtitan.distributed import ParallelDims
+from torchtitan.protocols.model import BaseModelArgs
+from torchtitan.protocols.train_spec import TrainSpec
 
+from stagewise import Layout
 from stagewise.checkpoint.load.loader import LoadReport
 from stagewise.checkpoint.state.items import NOT_HYPERPARAMETERS
+from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.data import TrainingLoader
 from torchtitan.stagewise.models.seeds import random_state, reseed, restore_random_state
-
-if TYPE_CHECKING:
-    from torchtitan.stagewise.trainer import StagewiseTrainer
+from torchtitan.stagewise.state.metrics import Metrics
 
 logger = logging.getLogger("stagewise")
 
@@ -20,8 +27,31 @@ _DEGREE_LABELS = {"pp": "PP", "tp": "TP", "dp_shard": "FSDP", "dp_replicate": "D
 _CONFIG_KEYS = {"initial_lr": "lr", "betas": "beta1, beta2", "eps": "eps", "weight_decay": "weight_decay"}
 
 
+class TrainerState(Protocol):
+    """What saving and resuming read and set on the trainer."""
+
+    job_config: JobConfig
+    parallel_dims: ParallelDims
+    device: torch.device
+    model_spec: TrainSpec
+    model_args: BaseModelArgs
+    model_parts: list[nn.Module]
+    layout: Layout
+    optimizers: OptimizersContainer
+    lr_schedulers: LRSchedulersContainer
+    dataloader: Any
+    metrics_processor: Metrics
+    seed: int
+    step: int
+    tokens_per_step: int
+    details: dict[str, Any]
+    """What each checkpoint records of the model and the tokenizer."""
+
+    def require_finite_step(self) -> None: ...
+
+
 class JobState:
-    def __init__(self, trainer: "StagewiseTrainer") -> None:
+    def __init__(self, trainer: TrainerState) -> None:
         self._trainer = trainer
         self.degrees = {name: getattr(trainer.parallel_dims, name) for name in _DEGREE_LABELS}
         self._groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
@@ -58,14 +88,14 @@ class JobState:
             self._move_schedule(schedule.get("last_epoch", step), schedule)
         if "dataloader" not in excluded and step:
             self._restore_data(report, tokens)
-        same_layout = report.degrees == self.degrees and report.layout == trainer.assembly.layout
+        same_layout = report.degrees == self.degrees and report.layout == trainer.layout
         saved_rng = report.per_rank.get("rng", {}) if same_layout and "rng" not in excluded else {}
         if not restore_random_state(saved_rng, trainer.device):
             self._derive_random_state()
 
     def describe_change(self, report: LoadReport) -> str:
         """Such as "saved as PP=2, resumed as PP=4 x TP=2"."""
-        layout = self._trainer.assembly.layout
+        layout = self._trainer.layout
         now = _describe(self.degrees, len(layout.stages))
         if not report.degrees or report.layout is None:
             return f"saved in an unrecorded layout, resumed as {now}"
@@ -77,7 +107,7 @@ class JobState:
     def _derive_random_state(self) -> None:
         # The ranks of one tensor-parallel group share a stream, as they compute parts of the same layers.
         trainer = self._trainer
-        reseed(trainer.assembly.seed, trainer.step, dist.get_rank() // trainer.parallel_dims.tp)
+        reseed(trainer.seed, trainer.step, dist.get_rank() // trainer.parallel_dims.tp)
 
     def _apply_configured_hyperparameters(self) -> None:
         """The config wins over the checkpoint."""

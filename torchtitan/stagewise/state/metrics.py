@@ -1,4 +1,4 @@
-"""What a job reports at each step, on the first rank's console and in one unbroken TensorBoard run."""
+"""What a job reports at each step, on rank 0's console and in one unbroken TensorBoard run."""
 
 import dataclasses
 import logging
@@ -31,7 +31,7 @@ class Metrics(MetricsProcessor):
         self._device = torch.device("cpu")
         self._loss_rank = 0
         self._sinks = LoggerContainer()
-        self.logger = _Relay(self._record)
+        self.logger = _CallbackLogger(self._record)
         self.tokens_seen = 0
         """Over all ranks, since the run's first step."""
 
@@ -107,7 +107,7 @@ class Metrics(MetricsProcessor):
         return shared.tolist()
 
 
-class _Relay(BaseLogger):
+class _CallbackLogger(BaseLogger):
     def __init__(self, log: Any) -> None:
         self.log = log  # type: ignore[method-assign]
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from stagewise.errors import ConfigError
 from stagewise.names import summarize_names
@@ -35,6 +36,12 @@ def build_tokenizer(job_config: JobConfig) -> Tokenizer:
     location = job_config.model.hf_assets_path
     path = _locate(location) if location else builtin_tokenizer(cache_root(job_config.training.cache_folder))
     return _open(_files_in(path) if path.is_dir() else _with_companions(path))
+
+
+def tokenizer_record(tokenizer: object) -> dict[str, Any]:
+    """What a checkpoint's ``details`` say of a tokenizer. That of a custom train spec may tell nothing."""
+    files = [str(file) for file in getattr(tokenizer, "files", ())]
+    return {"tokenizer": files, "tokenizer_fingerprint": getattr(tokenizer, "fingerprint", None)}
 
 
 def _locate(location: str) -> Path:
