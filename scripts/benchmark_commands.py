@@ -41,7 +41,7 @@ def write_input(folder: Path, sizes: dict[str, int], layers: int) -> None:
     import torch
     import torch.distributed.checkpoint as dcp
 
-    from stagewise.tools.model_config import read_model_config
+    from stagewise.huggingface.model_config import read_model_config
     from stagewise.tools.reference_model import ReferenceModel
 
     config = {"model_type": "llama", "num_attention_heads": 32, "num_hidden_layers": layers, **sizes}

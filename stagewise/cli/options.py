@@ -38,7 +38,7 @@ def read_reference(against: str | None) -> "ReferenceModel | None":
         from torchtitan.stagewise.parallel.estimate import job_reference
 
         return job_reference(against)
-    from stagewise.tools.model_config import read_model_config
+    from stagewise.huggingface.model_config import read_model_config
     from stagewise.tools.reference_model import ReferenceModel
 
     return ReferenceModel.from_config(read_model_config(against))

@@ -56,7 +56,8 @@ def repair(
       stagewise repair outputs/checkpoint/step_500.rescue outputs/checkpoint/step-500
     """
     from stagewise.checkpoint.storage import open_store
-    from stagewise.tools.paths import is_file, unused_folder
+    from stagewise.checkpoint.storage.files import is_file
+    from stagewise.tools.paths import unused_folder
     from stagewise.tools.repair import RepairOptions, open_input, write_repair
 
     with errors_as_one_line(as_json):

@@ -10,12 +10,13 @@ import torch
 from stagewise.checkpoint.format.index import Contents, Role
 from stagewise.checkpoint.format.key_patterns import container_prefix, matches
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.format.tensor_bytes import same_bits
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.errors import ConfigError, UnsupportedCheckpointError
 from stagewise.names import natural_key, printable, suggest
 from stagewise.tools.paths import open_step
 from stagewise.tools.progress import Meter, Progress
-from stagewise.tools.tensors import dtype_name, read_tensor, same_bits, same_value, slabs
+from stagewise.tools.tensors import dtype_name, read_tensor, same_value, slabs
 
 
 class Tolerance(NamedTuple):

@@ -15,9 +15,10 @@ from stagewise.checkpoint.format.index import Contents, Role, Shape
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.storage.files import is_file, locate_file, whole_file
 from stagewise.checkpoint.storage.store import Sink
 from stagewise.errors import ConfigError, IncompleteCheckpointError
-from stagewise.tools.paths import is_file, locate_file, open_step, require_outside, whole_file
+from stagewise.tools.paths import open_step, require_outside
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.tensors import read_tensor, slabs
 from stagewise.tools.verify import name_findings

@@ -1,16 +1,13 @@
 """The paths that users give: what is at one, and writing to one without harming what is there."""
 
-import contextlib
-import os
 import re
-from collections.abc import Iterator
 
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.key_patterns import guess_role, without_stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
-from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Sink, location_of
+from stagewise.checkpoint.storage.files import is_file
 from stagewise.errors import CheckpointNotFoundError, ConfigError
 
 RESCUE_PART = re.compile(r"rank-([0-9]+)\.part-([0-9]+)")
@@ -61,18 +58,6 @@ def describe_non_checkpoint(store: Store) -> str:
     return f"is not a checkpoint: it has no {commit.METADATA}. {wanted}"
 
 
-def locate_file(path: PathLike) -> tuple[Store, str]:
-    """The folder that a file is or would be in, and its name there."""
-    folder, slash, name = location_of(path).rstrip("/").rpartition("/")
-    if folder.endswith(":/"):
-        folder += "/"
-    return open_store(folder or slash or "."), name
-
-
-def is_file(store: Store) -> bool:
-    return store.size("") is not None
-
-
 def unused_folder(path: PathLike | Store, *inputs: Store) -> Store:
     """The store for a command's output, which must be new or empty and lie in none of its inputs."""
     store = open_store(path)
@@ -89,33 +74,6 @@ def require_outside(output: Store, *inputs: Store) -> None:
     for source in inputs:
         if f"{_resolved(output)}/".startswith(f"{_resolved(source)}/"):
             raise ConfigError(f"{output} lies in the input {source}, which is never changed. Write it somewhere else.")
-
-
-@contextlib.contextmanager
-def whole_file(store: Store, name: str) -> Iterator[Sink]:
-    """Write a large file that has its name only once it is complete."""
-    local = isinstance(store, LocalStore)
-    draft = TEMPORARY_PREFIX + name if local else name  # An object store shows an upload only when it ends.
-    try:
-        with contextlib.ExitStack() as open_file:
-            yield _ExplainingSink(
-                store, name, store.attempt("write", name, lambda: open_file.enter_context(store.create(draft)))
-            )
-            store.attempt("write", name, open_file.close, delays=())
-        if isinstance(store, LocalStore):
-            store.attempt("write", name, lambda: os.replace(store.path / draft, store.path / name))
-    except BaseException:
-        store.delete(draft)
-        raise
-
-
-class _ExplainingSink:
-    def __init__(self, store: Store, name: str, sink: Sink) -> None:
-        self._store, self._name, self._sink = store, name, sink
-
-    def write(self, data: bytes | memoryview) -> int:
-        self._store.attempt("write", self._name, lambda: self._sink.write(data), delays=())
-        return len(data)
 
 
 def _resolved(store: Store) -> str:

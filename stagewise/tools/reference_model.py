@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from stagewise.checkpoint.format.index import Shape
 from stagewise.checkpoint.format.key_patterns import container_prefix, layer_lists
 from stagewise.errors import ConfigError
+from stagewise.huggingface.model_config import ModelConfig
 from stagewise.names import fold_names, natural_key, printable, summarize_names
 from stagewise.pipeline.layout import Layout
 from stagewise.tools.findings import Finding, finding_about
-from stagewise.tools.model_config import ModelConfig
 
 Shapes = Mapping[str, Shape | None]
 

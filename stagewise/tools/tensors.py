@@ -7,7 +7,7 @@ import torch
 
 from stagewise.checkpoint.format.index import Chunk, Entry
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.format.tensor_bytes import host_bytes
+from stagewise.checkpoint.format.tensor_bytes import same_bits
 from stagewise.errors import CorruptCheckpointError
 from stagewise.names import printable
 
@@ -52,16 +52,6 @@ def slabs(stored: StoredCheckpoint, name: str) -> Iterator[tuple[Region, torch.T
             first = chunk.offsets[0] + row
             yield (slice(first, first + len(slab)), *region[1:]), slab
         del shard  # Before the next one is read.
-
-
-def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Equality under which NaN equals itself, and 0.0 does not equal -0.0."""
-    if (one.dtype, one.shape) != (other.dtype, other.shape):
-        return False
-    if not one.numel():
-        return True
-    word = torch.int64 if one.nbytes % 8 == 0 else torch.uint8
-    return torch.equal(*(torch.frombuffer(host_bytes(each), dtype=word) for each in (one, other)))
 
 
 def same_value(one: object, other: object) -> bool:

@@ -34,3 +34,13 @@ def host_bytes(tensor: torch.Tensor) -> memoryview:
     array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     array.keep_alive = tensor  # type: ignore[attr-defined]
     return memoryview(array).cast("B")
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Equality under which NaN equals itself, and 0.0 does not equal -0.0."""
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    if not one.numel():
+        return True
+    word = torch.int64 if one.nbytes % 8 == 0 else torch.uint8
+    return torch.equal(*(torch.frombuffer(host_bytes(each), dtype=word) for each in (one, other)))

@@ -8,10 +8,11 @@ from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.key_patterns import stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import PathLike, open_store
+from stagewise.checkpoint.storage.files import is_file, locate_file
 from stagewise.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError, IncompleteCheckpointError
 from stagewise.names import natural_key
 from stagewise.tools.findings import coverage_findings, file_findings
-from stagewise.tools.paths import RESCUE_PART, TORCH_SUFFIXES, describe_non_checkpoint, is_file, locate_file
+from stagewise.tools.paths import RESCUE_PART, TORCH_SUFFIXES, describe_non_checkpoint
 from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.repair.rescue_folder import read_rescue
 from stagewise.tools.repair.saved_stages import LazyEntry, RepairInput, SavedPart, assign_roles

@@ -8,7 +8,7 @@ import stagewise
 from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import Role
 from stagewise.errors import ConfigError
-from stagewise.tools.model_config import read_model_config
+from stagewise.huggingface.model_config import read_model_config
 from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.verify import verify_checkpoint
 from tests.unit.tools.samples import Toy, flip_a_bit_of, full_state, stages_of, stock_save, trained, with_prefixes

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.checkpoint.storage import open_store
+from stagewise.checkpoint.storage.files import locate_file
 from stagewise.errors import ConfigError
+from stagewise.huggingface.model_config import CONFIG_FILE, ModelConfig, read_json
 from stagewise.names import printable
-from stagewise.tools.model_config import CONFIG_FILE, ModelConfig, read_json
-from stagewise.tools.paths import locate_file
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.data import Tokenizer, build_tokenizer, tokenizer_record
 from torchtitan.stagewise.models.from_hf_config import same_architecture

@@ -8,22 +8,23 @@ from typing import Any, NamedTuple
 import torch
 
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.format.tensor_bytes import host_bytes
+from stagewise.checkpoint.format.tensor_bytes import host_bytes, same_bits
 from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.storage.files import whole_file
 from stagewise.checkpoint.storage.store import Sink, location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
+from stagewise.huggingface.model_config import CONFIG_FILE
+from stagewise.huggingface.safetensors_files import INDEX_FILE, Form, header
 from stagewise.names import summarize_names
 from stagewise.tools.export import Written, require_whole
-from stagewise.tools.model_config import CONFIG_FILE
-from stagewise.tools.paths import open_step, unused_folder, whole_file
+from stagewise.tools.paths import open_step, unused_folder
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.reference_model import ExpectedKeys, ReferenceModel
-from stagewise.tools.tensors import SLAB_ELEMENTS, dtype_name, read_tensor, same_bits
+from stagewise.tools.tensors import SLAB_ELEMENTS, dtype_name, read_tensor
 from stagewise.tools.verify import model_shapes
 from torchtitan.stagewise.config import load_config
 from torchtitan.stagewise.data import build_tokenizer
 from torchtitan.stagewise.huggingface.companions import companion_files, find_tokenizer
-from torchtitan.stagewise.huggingface.tensor_files import INDEX_FILE, Form, header
 from torchtitan.stagewise.huggingface.translation import Translation
 from torchtitan.stagewise.models.from_hf_config import hf_config, model_from_config
 from torchtitan.stagewise.models.hf_repository import config_of

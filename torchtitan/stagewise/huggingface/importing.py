@@ -10,21 +10,22 @@ from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import Role
+from stagewise.checkpoint.format.tensor_bytes import same_bits
 from stagewise.checkpoint.state.items import Item, Kind, model_keys
 from stagewise.checkpoint.state.shards import local_shards
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
+from stagewise.huggingface.model_config import CONFIG_FILE, ModelConfig, read_json
+from stagewise.huggingface.safetensors_files import TensorFiles
 from stagewise.names import printable, summarize_names
 from stagewise.pipeline.layout import Layout
 from stagewise.tools.export import Written
-from stagewise.tools.model_config import CONFIG_FILE, ModelConfig, read_json
 from stagewise.tools.paths import unused_folder
 from stagewise.tools.progress import Meter, Progress
-from stagewise.tools.tensors import cast, same_bits
+from stagewise.tools.tensors import cast
 from torchtitan.stagewise.huggingface.companions import tokenizer_details
 from torchtitan.stagewise.huggingface.repository import weights_folder
-from torchtitan.stagewise.huggingface.tensor_files import TensorFiles
 from torchtitan.stagewise.huggingface.translation import Translation
 from torchtitan.stagewise.models.from_hf_config import model_from_hf
 from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record

@@ -1,12 +1,13 @@
 """From a model's name, folder or URL to a folder that holds its files."""
 
 from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.storage.files import is_file
 from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError
-from stagewise.tools.model_config import CONFIG_FILE
-from stagewise.tools.paths import describe_non_checkpoint, is_file
+from stagewise.huggingface.model_config import CONFIG_FILE
+from stagewise.huggingface.safetensors_files import INDEX_FILE, SINGLE_FILE, indexed_files
+from stagewise.tools.paths import describe_non_checkpoint
 from torchtitan.stagewise.data import hub
-from torchtitan.stagewise.huggingface.tensor_files import INDEX_FILE, SINGLE_FILE, indexed_files
 from torchtitan.stagewise.models.hf_repository import GENERATION_FILE, fetch, in_child, is_hub_name
 
 

@@ -10,8 +10,8 @@ from torchtitan.protocols.model import BaseModelArgs
 
 from stagewise.checkpoint.storage import PathLike
 from stagewise.errors import ConfigError
+from stagewise.huggingface.model_config import ModelConfig
 from stagewise.names import printable
-from stagewise.tools.model_config import ModelConfig
 from stagewise.tools.reference_model import Shapes
 from torchtitan.stagewise.models.hf_repository import config_of
 from torchtitan.stagewise.models.llama import LlamaArgs

@@ -6,7 +6,7 @@ from pathlib import Path
 from stagewise.checkpoint.storage import PathLike
 from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError
-from stagewise.tools.model_config import CONFIG_FILE, ModelConfig, read_model_config
+from stagewise.huggingface.model_config import CONFIG_FILE, ModelConfig, read_model_config
 from torchtitan.stagewise.data import hub
 from torchtitan.stagewise.data.child_process import run_in_child
 

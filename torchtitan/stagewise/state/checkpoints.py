@@ -17,8 +17,8 @@ from stagewise.checkpoint.run.checkpointer import Checkpointer
 from stagewise.checkpoint.run.schedule import SaveSchedule
 from stagewise.checkpoint.state.items import Item, collect
 from stagewise.errors import ConfigError
+from stagewise.huggingface.model_config import CONFIG_FILE
 from stagewise.names import printable
-from stagewise.tools.model_config import CONFIG_FILE
 from torchtitan.stagewise.huggingface import details_of_hf, export_to_hf, load_hf_weights
 from torchtitan.stagewise.state.config_changes import differences
 from torchtitan.stagewise.state.job_state import JobState, TrainerState

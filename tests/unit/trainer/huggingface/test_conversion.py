@@ -9,7 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import stagewise
 from stagewise.errors import ConfigError, CorruptCheckpointError, IncompleteCheckpointError
-from stagewise.tools.model_config import read_model_config
+from stagewise.huggingface.model_config import read_model_config
 from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.verify import verify_checkpoint
 from tests.unit.tools.samples import assert_same, flip_a_bit_of, stock_read, stock_save

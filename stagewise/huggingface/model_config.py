@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.storage.files import is_file, locate_file
 from stagewise.errors import ConfigError
 from stagewise.names import printable
-from stagewise.tools.paths import is_file, locate_file
 
 CONFIG_FILE = "config.json"
 _LARGEST_BYTES = 256 << 20

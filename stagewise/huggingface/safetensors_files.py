@@ -16,8 +16,8 @@ from stagewise.checkpoint.format.index import Shape
 from stagewise.checkpoint.format.tensor_bytes import host_bytes
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, CorruptCheckpointError
+from stagewise.huggingface.model_config import read_json
 from stagewise.names import natural_key, printable
-from stagewise.tools.model_config import read_json
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
