@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from stagewise.checkpoint.run.checkpointer import Checkpointer
     from stagewise.checkpoint.run.schedule import SaveSchedule
     from stagewise.checkpoint.save.saver import SaveReport, save
+    from stagewise.pipeline.materialization import materialize
     from stagewise.pipeline.planning import plan_stages
     from stagewise.pipeline.split import split_model
     from stagewise.pipeline.ties import TiedWeights
@@ -38,6 +39,7 @@ _ON_FIRST_USE = {
     "SaveSchedule": "checkpoint.run.schedule",
     "TiedWeights": "pipeline.ties",
     "load": "checkpoint.load.loader",
+    "materialize": "pipeline.materialization",
     "plan_stages": "pipeline.planning",
     "save": "checkpoint.save.saver",
     "split_model": "pipeline.split",
@@ -65,6 +67,7 @@ __all__ = [
     "TiedWeights",
     "UnsupportedCheckpointError",
     "load",
+    "materialize",
     "plan_stages",
     "save",
     "split_model",

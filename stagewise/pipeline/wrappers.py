@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 # Matched by name: nobody calls a child so, and torch.compile's wrapper class takes seconds to import.
-_RESERVED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+RESERVED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 # Matched by type: many models have a child of their own that is called ``module``.
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
@@ -19,7 +19,7 @@ def canonical_names(module: nn.Module) -> Callable[[str], str]:
     replicated = _replicated_paths(module)
 
     def canonical(key: str) -> str:
-        path = tuple(piece for piece in key.split(".") if piece not in _RESERVED)
+        path = tuple(piece for piece in key.split(".") if piece not in RESERVED)
         if not replicated:
             return ".".join(path)
         return ".".join(piece for end, piece in enumerate(path, 1) if path[:end] not in replicated)
@@ -37,5 +37,5 @@ def _replicated_paths(root: nn.Module) -> set[tuple[str, ...]]:
             found.add((*path, "module"))
         for name, child in module._modules.items():
             if child is not None and child._modules:
-                pending.append((path if name in _RESERVED else (*path, name), child))
+                pending.append((path if name in RESERVED else (*path, name), child))
     return found

@@ -1,0 +1,78 @@
+"""Giving memory to a model that was built on the meta device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from stagewise.errors import ConfigError
+from stagewise.names import summarize_names
+from stagewise.pipeline.computed_buffers import compute_values, computed_buffers
+from stagewise.pipeline.structure import like
+from stagewise.pipeline.wrappers import canonical_names
+
+Device = torch.device | str | int
+
+
+@torch.no_grad()
+def materialize(parts: nn.Module | Sequence[nn.Module], device: Device, *, buffer_device: Device | None = None) -> None:
+    """Move ``parts`` from the meta device to ``device``, in place. Use it instead of ``to_empty``.
+
+    Parameters and persistent buffers get memory and no values: load or initialize them next. They stay the objects
+    that they were, so ties hold, and so does FSDP's sharding. Buffers that no checkpoint holds, such as ``inv_freq``,
+    get the values that the model's own code computes. A tensor that has values already keeps them. No rank talks to
+    another.
+
+    Args:
+        parts: What ``split_model`` returned, or any module; sharded and wrapped, or not.
+        device: Where the tensors go.
+        buffer_device: Where the buffers go instead, as under FSDP's CPU offload.
+
+    Raises:
+        ConfigError: The value of a computed buffer cannot be known. Nothing has changed then.
+    """
+    modules = [parts] if isinstance(parts, nn.Module) else list(parts)
+    values: dict[int, torch.Tensor] = {}
+    for part in modules:
+        values |= _values_of(part, {name: t for name, t in computed_buffers(part).items() if t.is_meta})
+    tensors = {id(t): t for part in modules for t in (*part.parameters(), *part.buffers())}
+    tensors |= {id(t): t for part in modules for t in computed_buffers(part).values() if t.is_meta}
+    for key, tensor in tensors.items():
+        target = device if buffer_device is None or isinstance(tensor, nn.Parameter) else buffer_device
+        if key in values:
+            new = _laid_out_as(tensor, values[key].to(target))
+        else:
+            new = torch.empty_like(tensor, device=target) if tensor.is_meta else tensor.to(target)
+        if new is not tensor:
+            _put_in_place(tensor, like(tensor, new), modules)
+    for part in modules:
+        part._apply(lambda tensor: tensor)  # FSDP and nn.RNN keep views of their parameters, and renew them here.
+
+
+def _values_of(part: nn.Module, buffers: dict[str, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """The value of each buffer, by its ``id``."""
+    values = {id(buffers[name]): value for name, value in compute_values(part, buffers).items()}
+    values |= {id(buffer): torch.empty_like(buffer, device="cpu") for buffer in buffers.values() if not buffer.numel()}
+    if unknown := [name for name, buffer in buffers.items() if id(buffer) not in values]:
+        raise ConfigError(
+            f"No checkpoint holds {summarize_names(map(canonical_names(part), unknown))}, and materialize() finds no "
+            f"code in {type(part).__name__} that computes it again. Give the module a reset_parameters() that fills "
+            "it, create it with device='cpu' in the constructor, or assign its value before materialize()."
+        )
+    return values
+
+
+def _laid_out_as(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, DTensor):
+        return distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    return value.clone()  # Two buffers may have been computed as one.
+
+
+def _put_in_place(old: torch.Tensor, new: torch.Tensor, parts: Sequence[nn.Module]) -> None:
+    try:
+        torch.utils.swap_tensors(old, new)
+    except RuntimeError:  # A view or a weak reference holds on to it. Its names at least stay one tensor.
+        for module in (module for part in parts for module in part.modules()):
+            for table in (module._parameters, module._buffers, vars(module)):
+                table.update({name: new for name, value in table.items() if value is old})
