@@ -1,5 +1,6 @@
 """A pool of live gloo ranks, so that many tests share one start-up."""
 
+import gc
 import multiprocessing
 import tempfile
 import time
@@ -13,7 +14,10 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch._dynamo",
         "pytest",
+        "s3fs",
         "stagewise.checkpoint.run.checkpointer",
+        "stagewise.cli",
+        "stagewise.pipeline.split",
     ]
 )
 
@@ -26,6 +30,7 @@ def _serve(rank, world_size, rendezvous, pipe):
     import torch
     import torch.distributed as dist
 
+    gc.freeze()  # A collection would copy every page that holds one of the server's objects.
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=world_size, timeout=timedelta(seconds=90)

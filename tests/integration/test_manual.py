@@ -2,12 +2,10 @@
 
 import gzip
 import json
-import os
 import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -26,7 +24,7 @@ def follow(page, folder):
     for name in ("run_llama_train.sh", "train_configs"):
         (folder / name).symlink_to(jobs.ROOT / name)
     (folder / ".venv").symlink_to(sys.prefix)
-    environment = jobs.environment(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    environment = jobs.environment()
     done = subprocess.run(["bash", "-ec", commands(page)], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

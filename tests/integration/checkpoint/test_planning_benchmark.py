@@ -1,8 +1,7 @@
 import math
-import subprocess
-import sys
 
 from scripts import benchmark_planning as benchmark
+from tests import fork_server
 
 
 def test_the_synthetic_model_has_405_billion_parameters():
@@ -10,8 +9,7 @@ def test_the_synthetic_model_has_405_billion_parameters():
 
 
 def test_both_sides_plan_the_same_save_and_the_table_has_a_row_for_each_size():
-    command = [sys.executable, benchmark.__file__, "--ranks", "64", "192", "--layers", "6"]
-    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    table = fork_server.run(benchmark.__file__, "--ranks", "64", "192", "--layers", "6", check=True).stdout.splitlines()
     entries = (6 * 9 + 3) * (4 + len(benchmark.SETTINGS))
     assert [row.split(" | ")[:2] for row in table[-2:]] == [
         ["| 64", f"{entries * 8:,}"],

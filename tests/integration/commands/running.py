@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests import fork_server
+
 COMMAND = Path(sys.executable).with_name("stagewise")
 
 
 def stagewise(*arguments, status=0):
-    done = subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300)
+    done = fork_server.run(COMMAND, *arguments)
     assert done.returncode == status and "Traceback" not in done.stderr, done.stdout + done.stderr
     return json.loads(done.stdout) if "--json" in arguments else done.stdout + done.stderr
 

@@ -1,9 +1,9 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests import fork_server
 
 ROOT = Path(__file__).parents[3]
 
@@ -17,8 +17,7 @@ runpy.run_path("scripts/soak.py", run_name="__main__")
 
 
 def soak(tmp_path, program, *arguments):
-    command = [sys.executable, *program, "--json", "--folder", tmp_path, "--megabytes", "1", *arguments]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    done = fork_server.run(*program, "--json", "--folder", tmp_path, "--megabytes", "1", *arguments, cwd=ROOT)
     if not done.stdout:
         pytest.fail(done.stderr)
     return done.returncode, [json.loads(line) for line in done.stdout.splitlines()]

@@ -1,15 +1,15 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
+
+from tests import fork_server
 
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "examples" / "pipeline_transformers.py"
 
 
 def train(folder):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    result = subprocess.run([*launch, "--nproc-per-node=2", EXAMPLE, folder], capture_output=True, text=True)
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    result = fork_server.run(*launch, "--nproc-per-node=2", EXAMPLE, folder)
     assert result.returncode == 0, result.stderr
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss ([\d.]+)", result.stdout)}
 

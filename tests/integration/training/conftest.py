@@ -11,9 +11,12 @@ EIGHT_STEPS = "--training.steps 8 --checkpoint.interval 4"
 
 @pytest.fixture(scope="session")
 def eight_steps(tmp_path_factory):
-    """The default job, for 8 uninterrupted steps. Tests only read it."""
+    """The default job, for 8 uninterrupted steps. Tests only read it.
+
+    It starts cold, so the many tests that compare with it also hold the fork server to a real launch.
+    """
     folder = tmp_path_factory.mktemp("a run é")
-    return SimpleNamespace(folder=folder, output=jobs.train(folder, EIGHT_STEPS))
+    return SimpleNamespace(folder=folder, output=jobs.train(folder, EIGHT_STEPS, cold=True))
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests import fork_server
+
 ROOT = Path(__file__).parents[3]
 LAUNCHER = ROOT / "run_llama_train.sh"
 LOSS = "loss_metrics/global_avg_loss"
@@ -20,24 +22,34 @@ LOSS = "loss_metrics/global_avg_loss"
 logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It remarks on every resume.
 
 
-def environment(gpu=False, **variables):
-    settings = {k: v for k, v in os.environ.items() if k not in ("NGPU", "CONFIG_FILE", "LOG_RANK")}
-    settings |= {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT)} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    return settings | {name: str(value) for name, value in variables.items()}
+def environment(gpu=False, cold=False, **variables):
+    """Processes come from the fork server, unless the job is `cold`: then each is a fresh interpreter, as for a user."""
+    if cold or gpu:  # CUDA does not survive a fork.
+        settings = os.environ | {"PYTHON": sys.executable} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    else:
+        settings = fork_server.environment()
+    for name in ("NGPU", "CONFIG_FILE", "LOG_RANK"):
+        settings.pop(name, None)
+    return settings | {"PYTHONPATH": str(ROOT)} | {name: str(value) for name, value in variables.items()}
 
 
 def start(folder, flags="", **variables):
     """Start a job whose working directory, and so whose `outputs`, is `folder`."""
+    return _start([LAUNCHER, *shlex.split(flags)], folder, environment(**variables))
+
+
+def start_torchrun(folder, arguments, **variables):
+    """Start torchrun by hand. Its children stand in for the ranks, and pass on signals and kills to them."""
+    settings = environment(**variables)
+    return _start([settings["PYTHON"], "-m", "torch.distributed.run", *shlex.split(arguments)], folder, settings)
+
+
+def _start(command, folder, settings):
     Path(folder).mkdir(parents=True, exist_ok=True)
-    return subprocess.Popen(
-        [LAUNCHER, *shlex.split(flags)],
-        cwd=folder,
-        env=environment(**variables),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
+    options = {"cwd": folder, "env": settings, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    if settings["PYTHON"] == sys.executable:
+        return subprocess.Popen(command, start_new_session=True, **options)
+    return fork_server.Process(command, **options)
 
 
 def finish(job, status=0, timeout=300):

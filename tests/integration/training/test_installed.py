@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -30,7 +29,7 @@ def test_the_wheel_runs_the_default_job_with_no_file_from_the_repo(tmp_path):
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", *tmp_path.glob("*.whl"))
     (packages / "borrowed.pth").write_text(ours)
 
-    clean = {k: v for k, v in jobs.environment().items() if k != "PYTHONPATH"} | {"XDG_CACHE_HOME": os.fspath(tmp_path)}
+    clean = {k: v for k, v in jobs.environment(cold=True, XDG_CACHE_HOME=tmp_path).items() if k != "PYTHONPATH"}
     torchrun = [
         python,
         "-m",

@@ -3,9 +3,7 @@ import random
 import re
 import signal
 import socket
-import sys
 import time
-from subprocess import PIPE, STDOUT, Popen
 
 import psutil
 import pytest
@@ -40,16 +38,8 @@ def assert_same_end(folder, reference, step=24):
 
 
 def torchrun(folder, options, flags):
-    command = [sys.executable, "-m", "torch.distributed.run", *options.split(), "-m", "torchtitan.stagewise.train"]
-    return Popen(
-        [*command, *flags.split()],
-        cwd=folder,
-        env=jobs.environment(OMP_NUM_THREADS=max(1, len(os.sched_getaffinity(0)) // 2)),
-        stdout=PIPE,
-        stderr=STDOUT,
-        text=True,
-        start_new_session=True,
-    )
+    threads = max(1, len(os.sched_getaffinity(0)) // 2)
+    return jobs.start_torchrun(folder, f"{options} -m torchtitan.stagewise.train {flags}", OMP_NUM_THREADS=threads)
 
 
 def test_a_signal_to_the_script_or_to_one_rank_saves_at_the_next_step_and_exits(tmp_path):

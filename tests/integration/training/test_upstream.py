@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pydoc_data.topics import topics
 
 import pytest
@@ -17,10 +15,8 @@ SETTINGS = (
 
 
 def run_upstream(folder, flags):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "-m"]
-    command = [*launch, "tests.integration.training.upstream_job", *SETTINGS.split(), *flags.split()]
-    done = subprocess.run(command, cwd=folder, env=jobs.environment(), capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
+    launch = "--standalone --local-addr 127.0.0.1 -m tests.integration.training.upstream_job"
+    jobs.finish(jobs.start_torchrun(folder, f"{launch} {SETTINGS} {flags}"))
 
 
 @pytest.fixture
