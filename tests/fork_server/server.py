@@ -1,5 +1,6 @@
 """`server.py FOLDER`: imports the slow packages once, then forks a process for each client. It ends with its stdin."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -149,8 +150,17 @@ def run(arguments):
         runpy.run_path(arguments[0], run_name="__main__")
 
 
+def exit_at_once(status):
+    """The last exit handler. Unloading torch would take a second, and frozen objects would be reported as leaks."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status[0])
+
+
 def main(folder):
-    own_settings = settings(os.environ)
+    own_settings, status = settings(os.environ), [1]
+    atexit.register(exit_at_once, status)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore these two.
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     gc.disable()
@@ -160,7 +170,12 @@ def main(folder):
     gc.freeze()  # A collection in a forked process would copy every page that holds an object.
     request = serve(folder, own_settings)
     become(request)
-    run(request["arguments"])
+    try:
+        run(request["arguments"])
+        status[0] = 0
+    except SystemExit as stop:
+        status[0] = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        raise
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It remarks on every 
 
 
 def environment(gpu=False, cold=False, **variables):
-    """Processes come from the fork server, unless the job is `cold`: then each is a fresh interpreter, as for a user."""
+    """Processes come from the fork server. Those of a `cold` job are fresh interpreters, as a user's are."""
     if cold or gpu:  # CUDA does not survive a fork.
         settings = os.environ | {"PYTHON": sys.executable} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
     else:
