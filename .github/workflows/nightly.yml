@@ -1,0 +1,31 @@
+name: Nightly
+
+# Sweeps that are too long for every push. Each job runs one script, which also runs by hand.
+on:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+defaults:
+  run:
+    shell: bash # With pipefail, so that `tee` hides no failure.
+
+jobs:
+  every-layout:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: scripts/integration.sh | tee -a "$GITHUB_STEP_SUMMARY"
+
+  random-kills:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: .venv/bin/python scripts/soak.py --kills 200 | tee -a "$GITHUB_STEP_SUMMARY"
