@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from stagewise.checkpoint.format.index import Contents, Role
-from stagewise.checkpoint.format.key_patterns import container_prefix, matches
+from stagewise.checkpoint.format.key_patterns import MODEL_CONTAINERS, container_prefix, matches
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.format.tensor_bytes import same_bits
 from stagewise.checkpoint.storage import PathLike, Store
@@ -95,8 +95,7 @@ def _split_of(contents: Contents) -> object:
 def _selected(a: Contents, b: Contents, only: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
     """Each side's stored names, by the name that they are compared under: one may nest its model in ``model``."""
     sides, used = [], set()
-    for own, other in ((a, b), (b, a)):
-        prefix = container_prefix(own.names(Role.MODEL), other.names(Role.MODEL))
+    for own, prefix in zip((a, b), _model_prefixes(a, b), strict=True):
         names = {}
         for name, entry in own.entries.items():
             short = name.removeprefix(prefix) if entry.role is Role.MODEL else name
@@ -110,6 +109,21 @@ def _selected(a: Contents, b: Contents, only: Sequence[str]) -> tuple[dict[str, 
             hint = suggest(pattern, a.entries) or " `stagewise inspect --keys` lists the names."
             raise ConfigError(f"--only {pattern!r} matches nothing in either checkpoint.{hint}")
     return sides[0], sides[1]
+
+
+def _model_prefixes(a: Contents, b: Contents) -> tuple[str, str]:
+    """What to take off each side's model keys so that most of them pair up, and no two of one side become one."""
+
+    def shortened(contents: Contents, prefix: str) -> set[str]:
+        names = {name.removeprefix(prefix) for name in contents.names(Role.MODEL)}
+        others = {name for name, entry in contents.entries.items() if entry.role is not Role.MODEL}
+        return names if len(names | others) == len(contents.entries) else set()
+
+    candidates = [("", "")]
+    for start in ("", *(".".join(container) + "." for container in MODEL_CONTAINERS)):
+        candidates.append((container_prefix(a.names(Role.MODEL), shortened(b, start)), start))
+        candidates.append((start, container_prefix(b.names(Role.MODEL), shortened(a, start))))
+    return max(candidates, key=lambda pair: len(shortened(a, pair[0]) & shortened(b, pair[1])))
 
 
 def _compare(

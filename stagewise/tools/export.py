@@ -12,12 +12,15 @@ from typing import Any
 import torch
 
 from stagewise.checkpoint.format.index import Contents, Role, Shape
+from stagewise.checkpoint.format.key_patterns import split_optimizer_key
+from stagewise.checkpoint.format.keys import has_guessed_roles, unflatten
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file, locate_file, whole_file
 from stagewise.checkpoint.storage.store import Sink
 from stagewise.errors import ConfigError, IncompleteCheckpointError
+from stagewise.names import summarize_names
 from stagewise.tools.paths import open_step, require_outside
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.tensors import read_tensor, slabs
@@ -59,22 +62,33 @@ def export_to_file(
         require_outside(target, stored.store)
         if is_file(target) or target.names():
             raise ConfigError(f"{target} already exists, and nothing is written over. Choose another name.")
-        require_whole(stored)
+        notes = require_whole(stored)
         names = [name for role in roles for name in stored.contents.names(role)]
         if not names:
             raise ConfigError(f"{stored.store} holds no weights. Pass --all-state to export what it does hold.")
-        state = _nested(stored.contents, _placeholders(stored, names, dtype))
+        notes += _left_out_by_guess(stored.contents, names)
+        state = unflatten(stored.contents, _placeholders(stored, names, dtype))
         folder.make()
         with whole_file(folder, name) as sink:
             count = _write_archive(sink, state, progress)
-    return Written(str(target), count, folder.size(name) or 0, [name])
+    return Written(str(target), count, folder.size(name) or 0, [name], notes)
 
 
-def require_whole(stored: StoredCheckpoint) -> None:
-    """An export would hide that a checkpoint has lost tensors, so it stops here."""
-    for finding in name_findings(stored.contents, None):
+def require_whole(stored: StoredCheckpoint) -> list[str]:
+    """An export would hide that a checkpoint has lost tensors, so it stops here. Guesses are returned as notes."""
+    found = name_findings(stored.contents, None)
+    for finding in found:
         if finding.certain:
             raise IncompleteCheckpointError(f"{stored.store} was not exported. {finding.message}")
+    return [finding.message for finding in found]
+
+
+def _left_out_by_guess(contents: Contents, exported: list[str]) -> list[str]:
+    left_out = contents.entries.keys() - set(exported) if has_guessed_roles(contents) else ()
+    tensors = [name for name in left_out if contents.entries[name].dtype and not split_optimizer_key(name)]
+    if not tensors:
+        return []
+    return [f"Guessed from their names to be no weights, and left out: {summarize_names(tensors)}. See --all-state."]
 
 
 def _placeholders(stored: StoredCheckpoint, names: list[str], dtype: torch.dtype | None) -> dict[str, Any]:
@@ -100,26 +114,6 @@ def _read(stored: StoredCheckpoint, name: str, dtype: torch.dtype) -> torch.Tens
     for region, slab in slabs(stored, name):
         tensor[region] = slab
     return tensor
-
-
-def _nested(contents: Contents, values: dict[str, Any]) -> dict[Any, Any]:
-    root: dict[Any, Any] = {}
-    for name, value in values.items():
-        *parents, last = contents.path_of(name)
-        level = root
-        for key in parents:
-            level = level.setdefault(key, {})
-        level[last] = value
-    return {key: _with_lists(value, values) for key, value in root.items()}
-
-
-def _with_lists(level: Any, leaves: dict[str, Any]) -> Any:
-    """In DCP's paths a number is a position in a list; the keys of a dict are always strings."""
-    if type(level) is not dict or any(level is leaf for leaf in leaves.values() if type(leaf) is dict):
-        return level
-    if level and all(isinstance(key, int) for key in level):
-        return [_with_lists(level.get(position), leaves) for position in range(max(level) + 1)]
-    return {key: _with_lists(value, leaves) for key, value in level.items()}
 
 
 def _write_archive(sink: Sink, state: dict[Any, Any], progress: Progress | None) -> int:

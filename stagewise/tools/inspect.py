@@ -8,7 +8,7 @@ from typing import Any
 
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.index import Contents, Entry, Role, Shape
-from stagewise.checkpoint.format.key_patterns import split_optimizer_name, stage_prefix, without_stage_prefix
+from stagewise.checkpoint.format.key_patterns import split_optimizer_key, stage_prefix, without_stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import PathLike, Store
@@ -175,7 +175,7 @@ def _state(contents: Contents, role: Role) -> State:
     if role is Role.MODEL:
         shown = set(_modules(names))
     elif role is Role.OPTIMIZER:
-        cuts = [cut for name in names if (cut := split_optimizer_name(name))]
+        cuts = [cut for name in names if (cut := split_optimizer_key(name))]
         shown = {cut.slot[1:] if cut.table == "state" else "hyperparameters" for cut in cuts} or set(names)
     else:
         depth = 2 if role is Role.PER_RANK else 0
@@ -199,7 +199,7 @@ def _stage_rows(contents: Contents) -> tuple[str | None, list[StageRow]]:
     groups: dict[int | None, list[str]] = {}
     if layout := contents.layout:
         for name, entry in contents.entries.items():
-            cut = split_optimizer_name(name) if entry.role is Role.OPTIMIZER else None
+            cut = split_optimizer_key(name) if entry.role is Role.OPTIMIZER else None
             owner = layout.owner(cut.parameter if cut else name)
             groups.setdefault(owner.index if owner else None, []).append(name)
         return "layout", [row(s.index, s.rank, groups.get(s.index, []), fold_names(s.modules)) for s in layout.stages]

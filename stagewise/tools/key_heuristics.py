@@ -1,40 +1,73 @@
-"""Signs of lost tensors that a checkpoint shows by itself, with no model to compare it with."""
+"""What keys and their writers suggest about lost tensors, where there is no model to compare with.
+
+Whatever rests on names alone is a warning. Only a collision that DCP's choice of writers gives away is a finding.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from stagewise.checkpoint.format.index import Contents, Entry, Role
 from stagewise.checkpoint.format.key_patterns import (
+    Layers,
     container_prefix,
     is_embedding,
     is_head,
+    is_list_of_blocks,
     layer_lists,
-    split_optimizer_name,
+    split_optimizer_key,
     stage_prefix,
 )
-from stagewise.names import fold_names, fold_numbers, printable, split_at_layer
+from stagewise.checkpoint.format.keys import parameter_of
+from stagewise.names import fold_numbers, printable
 from stagewise.tools.findings import Finding, finding_about
 
+REPAIR_PREFIXES = "`stagewise repair` restores the model's own names."
+
 _WRITER = re.compile(r"__([0-9]+)_[0-9]+\.")
-_LAYERS = re.compile(r"(layers?|blocks?|(^|\.)h)\.$")
 _LONGEST_GAP = 100_000
 _USE_A_REFERENCE = "Check it with --against and the model's config.json or job TOML."
 
 
 def guess_lost_tensors(contents: Contents) -> Iterator[Finding]:
-    if prefixed := [name for name in contents.names(Role.MODEL) if stage_prefix(name) is not None]:
-        yield finding_about(
-            "prefixed",
-            prefixed,
-            "{} carry a stage's prefix, so they load only into the split that saved them. "
-            "`stagewise repair` restores the model's own names.",
-        )
+    weights = contents.names(Role.MODEL)
+    if prefixed := prefixed_keys(contents):
+        meaning = f"they carry a stage's prefix, and load only into the split that saved them. {REPAIR_PREFIXES}"
+        yield _guess("prefixed", prefixed, "There are keys such as {}", meaning)
         return
-    yield from _gaps(contents.names(Role.MODEL))
-    yield from _stray_optimizer_state(contents)
+    if absent := absent_layers(weights):
+        meaning = f"a stage was not saved, unless those layers have no weights. {_USE_A_REFERENCE}"
+        yield _guess("gap", absent, "There is no {}, though later layers are there", meaning)
+    if lacking := _lacking_in_some_layers(weights):
+        yield _guess("gap", lacking, "There is no {}, which the other layers have", "they were not saved.")
+    trained = trained_parameters(contents)
+    # With no name in common, the optimizer's names just follow another scheme.
+    if (stray := trained.difference(weights)) and stray != trained:
+        meaning = "they were lost, unless the optimizer also trains parameters outside the model."
+        yield _guess("orphan", stray, "There is optimizer state for {}, but no such weights", meaning)
     if contents.format_version is None:
         yield from _collision(contents)
+
+
+def prefixed_keys(contents: Contents) -> list[str]:
+    return [name for name in contents.names(Role.MODEL) if stage_prefix(name) is not None]
+
+
+def trained_parameters(contents: Contents) -> set[str]:
+    """The names that the parameters with optimizer state have, or would have, among the weights."""
+    weights, names = set(contents.names(Role.MODEL)), contents.names(Role.OPTIMIZER)
+    prefix = container_prefix(weights, (key.parameter for key in map(split_optimizer_key, names) if key))
+    return set(filter(None, (parameter_of(name, weights, prefix) for name in names)))
+
+
+def absent_layers(weights: Iterable[str]) -> list[str]:
+    """The numbers that lists of like layers skip. A ``Sequential`` skips those of its activations, and is none."""
+    absent = []
+    for head, layers in layer_lists(weights).items():
+        alike = len(set(_keys_within(head, layers).values())) == 1
+        if is_list_of_blocks(layers) or (alike and any(number + 1 in layers for number in layers)):
+            absent += [f"{head}{number}" for number in range(min(max(layers), _LONGEST_GAP)) if number not in layers]
+    return absent
 
 
 def writer_of(entry: Entry) -> int | None:
@@ -43,39 +76,26 @@ def writer_of(entry: Entry) -> int | None:
     return int(found[1]) if found else None
 
 
-def is_list_of_blocks(layers: dict[int, list[str]]) -> bool:
-    """Whether the numbered modules have modules in them. Activations in a ``Sequential`` leave gaps rightly."""
-    return all(any((split_at_layer(name) or ("", 0, ""))[2].count(".") > 1 for name in own) for own in layers.values())
+def _guess(kind: str, names: Iterable[str], fact: str, meaning: str) -> Finding:
+    return finding_about(kind, names, f"{fact}. A guess from the names: {meaning}", certain=False)
 
 
-def _gaps(names: list[str]) -> Iterator[Finding]:
-    for head, layers in layer_lists(names).items():
-        if absent := [f"{head}{n}" for n in range(min(max(layers), _LONGEST_GAP)) if n not in layers]:
-            certain = bool(_LAYERS.search(head)) and (is_list_of_blocks(layers) or _has_neighbours(layers))
-            cause = "A stage was not saved." if certain else "That is right only if those modules have no weights."
-            held = printable(fold_names(f"{head}{number}" for number in layers)[0])
-            yield finding_about("gap", absent, f"There is no {{}}, although there is {held}. {cause}", certain)
-        tails = {number: {name[len(f"{head}{number}") :] for name in own} for number, own in layers.items()}
-        usual, count = Counter(map(frozenset, tails.values())).most_common(1)[0]
-        lacking = [f"{head}{number}{tail}" for number, own in tails.items() if own < usual for tail in usual - own]
-        if lacking and count > 1 and is_list_of_blocks(layers):
-            yield finding_about("gap", lacking, "There is no {}, which the other layers have.", certain=False)
+def _keys_within(head: str, layers: Layers) -> dict[int, frozenset[str]]:
+    within = {}
+    for number, names in layers.items():
+        within[number] = frozenset(name.removeprefix(f"{head}{number}") for name in names)
+    return within
 
 
-def _has_neighbours(layers: dict[int, list[str]]) -> bool:
-    """Whether two of the numbers are neighbours, as they never are where an activation follows each layer."""
-    return any(number + 1 in layers for number in layers)
-
-
-def _stray_optimizer_state(contents: Contents) -> Iterator[Finding]:
-    model = set(contents.names(Role.MODEL))
-    cuts = [cut for name in contents.names(Role.OPTIMIZER) if (cut := split_optimizer_name(name))]
-    cuts = [cut for cut in cuts if cut.table == "state" and not cut.parameter.isdecimal()]
-    prefix = container_prefix(model, (cut.parameter for cut in cuts))
-    parameters = {cut.among(model, prefix).parameter for cut in cuts}
-    stray = {name for name in parameters if prefix + name not in model}
-    if stray and stray != parameters:  # With none in common, the optimizer's names just follow another scheme.
-        yield finding_about("orphan", stray, "There is optimizer state for {}, but no such weights: they were lost.")
+def _lacking_in_some_layers(weights: Iterable[str]) -> list[str]:
+    lacking = []
+    for head, layers in layer_lists(weights).items():
+        within = _keys_within(head, layers)
+        usual, count = Counter(within.values()).most_common(1)[0]
+        if count > 1 and is_list_of_blocks(layers):
+            for number, own in within.items():
+                lacking += [f"{head}{number}{tail}" for tail in usual - own] if own < usual else []
+    return lacking
 
 
 def _collision(contents: Contents) -> Iterator[Finding]:
@@ -120,7 +140,7 @@ def _ends_without_layers(contents: Contents, layer_writers: set[int | None]) -> 
     ends = [name for name in contents.names(Role.MODEL) if is_embedding(name) or is_head(name)]
     if layer_writers and (alone := [name for name in ends if writer_of(contents.entries[name]) not in layer_writers]):
         message = (
-            "The rank that wrote {} wrote no layer. If it was a pipeline stage with layers, "
+            "The rank that wrote {} wrote no layer. A guess from the names: if it was a pipeline stage with layers, "
             f"they were dropped in a collision. {_USE_A_REFERENCE}"
         )
         yield finding_about("collision", alone, message, certain=False)

@@ -3,7 +3,6 @@
 import re
 
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.key_patterns import guess_role, without_stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
@@ -19,12 +18,7 @@ def open_step(path: PathLike | Store) -> StoredCheckpoint:
     store = open_store(path)
     if not commit.holds_checkpoint(store):
         raise CheckpointNotFoundError(f"{store} {describe_non_checkpoint(store)}")
-    stored = StoredCheckpoint(store)
-    entries = stored.contents.entries
-    for name, entry in entries.items() if stored.contents.format_version is None else ():
-        if (plain := without_stage_prefix(name)) != name:  # A stage's prefix hides what the name says of its role.
-            entries[name] = entry._replace(role=guess_role(plain, entry.dtype is not None))
-    return stored
+    return StoredCheckpoint(store)
 
 
 def find_run(path: PathLike | Store) -> RunFolder | None:

@@ -4,7 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from stagewise.checkpoint.format.index import Shape
-from stagewise.checkpoint.format.key_patterns import container_prefix, layer_lists
+from stagewise.checkpoint.format.key_patterns import (
+    Layers,
+    container_prefix,
+    is_computed_buffer,
+    is_list_of_blocks,
+    layer_lists,
+)
 from stagewise.errors import ConfigError
 from stagewise.huggingface.model_config import ModelConfig
 from stagewise.names import fold_names, natural_key, printable, summarize_names
@@ -14,8 +20,9 @@ from stagewise.tools.findings import Finding, finding_about
 Shapes = Mapping[str, Shape | None]
 
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
-_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-_COMPUTED_BUFFERS = ("freqs_cis", "inv_freq", "rope_cache")
+# ALBERT runs each stored group for several layers, and the encoder-decoders name their two depths apart.
+_DEPTH_KEYS = ("num_hidden_groups", "encoder_layers", "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_DECODER_DEPTH_KEYS = ("decoder_layers", "num_decoder_layers")
 _DEEPEST_MODEL = 10_000
 
 
@@ -31,8 +38,8 @@ class ExpectedKeys:
 class ReferenceModel:
     source: str
     namings: tuple[ExpectedKeys, ...]
-    layers: int | None = None
-    """What is left to check of a model that names its keys in some other way."""
+    depths: tuple[int, ...] = ()
+    """The layers of each tower, the main one first: what is left to check of a model that has other names."""
 
     @classmethod
     def from_layout(cls, source: str, layout: Layout) -> "ReferenceModel":
@@ -40,29 +47,25 @@ class ReferenceModel:
 
     @classmethod
     def from_config(cls, config: ModelConfig) -> "ReferenceModel":
-        if config.has("text_config") and not any(map(config.has, _DEPTH_KEYS)):
-            return cls(config.where, (), cls.from_config(config.section("text_config")).layers)
-        key = next(filter(config.has, _DEPTH_KEYS), _DEPTH_KEYS[0])
-        if (layers := config.count(key)) > _DEEPEST_MODEL:
-            raise config.invalid(key, f"at most {_DEEPEST_MODEL:,}")
+        depths = _depths(config)
         known = config.text("model_type", "") in _LLAMA_LIKE
-        return cls(config.where, _llama_namings(config, layers) if known else (), layers)
+        return cls(config.where, _llama_namings(config, depths[0]) if known else (), depths)
 
     def match_naming(self, stored: Shapes) -> tuple[ExpectedKeys, str] | None:
         """The naming that ``stored`` uses, and the prefix that it has it under."""
         fits = [(naming, container_prefix(stored, naming.shapes)) for naming in self.namings]
         scores = [sum(prefix + name in stored for name in naming.shapes) for naming, prefix in fits]
         # A name or two in common, such as norm.weight, is chance.
-        if not fits or (self.layers is not None and max(scores) * 2 < len(stored)):
+        if not fits or (self.depths and max(scores) * 2 < len(stored)):
             return None
         return fits[scores.index(max(scores))]
 
     def compare(self, stored: Shapes) -> Iterator[Finding]:
         if fit := self.match_naming(stored):
             return _compare_names(stored, *fit, printable(self.source))
-        if self.layers is None:
+        if not self.depths:
             raise ConfigError(f"{self.source} describes no model to compare with.")
-        return _compare_depth(stored, self.layers, printable(self.source))
+        return _compare_depths(stored, self.depths, printable(self.source))
 
 
 def _compare_names(stored: Shapes, naming: ExpectedKeys, prefix: str, source: str) -> Iterator[Finding]:
@@ -71,24 +74,66 @@ def _compare_names(stored: Shapes, naming: ExpectedKeys, prefix: str, source: st
     if missing := [name for name in wanted if name not in stored and name not in tied]:
         counts = f"{len(missing)} of the {len(wanted)} tensors in {source}"
         yield finding_about("missing", missing, f"Missing: {{}} ({counts}).{_halved(stored, wanted)}")
-    if surplus := [name for name in stored if name not in wanted and not name.endswith(_COMPUTED_BUFFERS)]:
-        yield finding_about("unexpected", surplus, f"The checkpoint has {{}}, which the model in {source} does not.")
+    surplus = {name for name in stored if name not in wanted and not is_computed_buffer(name)}
+    if inside := {name for name in surplus if name.startswith(prefix)}:
+        yield finding_about("unexpected", inside, f"The checkpoint has {{}}, which the model in {source} does not.")
+    if beside := surplus - inside:
+        message = f"{{}} were not compared. A guess from the names: the model in {source} is {printable(prefix)}*."
+        yield finding_about("unexpected", beside, message, certain=False)
     if other := [name for name, shape in wanted.items() if shape is not None and stored.get(name, shape) != shape]:
         first = min(other, key=natural_key)
         shapes = f"{printable(first)} is {list(stored[first] or ())}, not {list(wanted[first] or ())}"
         yield finding_about("shape", other, f"The shapes of {{}} are not those in {source}: {shapes}.")
 
 
-def _compare_depth(stored: Shapes, layers: int, source: str) -> Iterator[Finding]:
+def _depths(config: ModelConfig) -> tuple[int, ...]:
+    """The language model's depth, then those of its decoder and of any other tower, such as ``vision_config``."""
+    nested = config.has("text_config") and not any(map(config.has, _DEPTH_KEYS))
+    main = config.section("text_config") if nested else config
+    places = [(main, next(filter(main.has, _DEPTH_KEYS), "num_hidden_layers"))]
+    places += [(main, key) for key in _DECODER_DEPTH_KEYS if main.has(key)]
+    for name, values in config.values.items():
+        if name.endswith("_config") and name != "text_config" and isinstance(values, dict):
+            keys = [key for key in (*_DEPTH_KEYS, "depth") if isinstance(values.get(key), int) and values[key] > 0]
+            places += [(config.section(name), key) for key in keys[:1]]
+    for section, key in places:
+        if section.count(key) > _DEEPEST_MODEL:
+            raise section.invalid(key, f"at most {_DEEPEST_MODEL:,}")
+    return tuple(section.count(key) for section, key in places)
+
+
+def _compare_depths(stored: Shapes, depths: tuple[int, ...], source: str) -> Iterator[Finding]:
+    """A config does not say which list of layers is which tower's, so each depth takes any list that has it."""
     lists = layer_lists(stored)
-    head, held = max(lists.items(), key=lambda item: sum(map(len, item[1].values())), default=("layers.", {}))
-    if missing := [f"{head}{number}" for number in range(layers) if number not in held]:
-        halved = _halved(stored, {f"{head}{number}": None for number in range(layers)})
-        yield finding_about(
-            "missing", missing, f"Missing: {{}} ({len(missing)} of the {layers} layers in {source}).{halved}"
-        )
-    if surplus := [f"{head}{number}" for number in held if number >= layers]:
-        yield finding_about("unexpected", surplus, f"The checkpoint has {{}}, and {source} has only {layers} layers.")
+    towers = {head: layers for head, layers in lists.items() if is_list_of_blocks(layers)} or lists
+    found_any, unmatched = bool(towers), []
+    for depth in depths:
+        fitting = [head for head, layers in towers.items() if sorted(layers) == list(range(depth))]
+        if fitting:
+            del towers[fitting[0]]
+        else:
+            unmatched.append(depth)
+    if not found_any:
+        towers = {"layers.": {}}
+    for depth in unmatched:
+        if not towers:
+            message = (
+                f"{source} also has a tower of {depth} layers, and no list of layers is left for it. "
+                "A guess from the names: only a part of the model was saved."
+            )
+            yield Finding("missing", message, certain=False)
+            continue
+        head = max(towers, key=lambda head: sum(map(len, towers[head].values())))
+        yield from _compare_depth(stored, head, towers.pop(head), depth, source)
+
+
+def _compare_depth(stored: Shapes, head: str, held: Layers, depth: int, source: str) -> Iterator[Finding]:
+    if missing := [f"{head}{number}" for number in range(depth) if number not in held]:
+        halved = _halved(stored, {f"{head}{number}": None for number in range(depth)})
+        message = f"Missing: {{}} ({len(missing)} of the {depth} layers in {source}).{halved}"
+        yield finding_about("missing", missing, message)
+    if surplus := [f"{head}{number}" for number in held if number >= depth]:
+        yield finding_about("unexpected", surplus, f"The checkpoint has {{}}, and {source} has only {depth} layers.")
 
 
 def _halved(stored: Shapes, wanted: Shapes) -> str:
@@ -101,7 +146,7 @@ def _halved(stored: Shapes, wanted: Shapes) -> str:
             kept = summarize_names(fold_names(f"{head}{number}" for number in numbers))
             return (
                 " This is what remains when each pipeline stage numbers its layers from 0. "
-                f"The rest was never written, and {kept} may mix tensors of different stages."
+                f"If that is the cause, the rest was never written, and {kept} may mix tensors of different stages."
             )
     return ""
 

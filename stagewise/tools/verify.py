@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from stagewise.checkpoint.format.index import Contents, Role
+from stagewise.checkpoint.format.keys import find_model_keys, has_guessed_roles, likely_model_keys
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import CorruptCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
 from stagewise.tools.data_checks import DataChecks, check_data
 from stagewise.tools.findings import Finding, coverage_findings, file_findings, finding_about
-from stagewise.tools.key_heuristics import guess_lost_tensors
+from stagewise.tools.key_heuristics import REPAIR_PREFIXES, guess_lost_tensors, prefixed_keys, trained_parameters
 from stagewise.tools.paths import open_step
 from stagewise.tools.progress import Progress
 from stagewise.tools.reference_model import ReferenceModel, Shapes
@@ -60,24 +61,32 @@ def verify_checkpoint(
 
 
 def name_findings(contents: Contents, against: ReferenceModel | None) -> list[Finding]:
-    """What the names and shapes alone show. A model to compare with settles what signs can only suggest."""
+    """What the names and shapes alone show. Where there is a model to compare with, nothing is guessed."""
     if not contents.entries:
         return [Finding("missing", "The checkpoint holds nothing at all.")]
-    signs = list(guess_lost_tensors(contents)) if contents.layout is None else []
     references = _references(contents, against)
-    if not references or any(sign.kind == "prefixed" for sign in signs):
-        return signs
-    shapes = model_shapes(contents)
-    return [*(f for each in references for f in each.compare(shapes)), *(s for s in signs if s.kind == "orphan")]
+    if not references:
+        return list(guess_lost_tensors(contents))
+    found = []
+    for reference in references:
+        found += reference.compare(model_shapes(contents, reference))
+    if contents.layout is None and any(finding.certain for finding in found) and (prefixed := prefixed_keys(contents)):
+        message = f"{{}} are not the model's names, and seem to carry a stage's prefix. {REPAIR_PREFIXES}"
+        return [finding_about("prefixed", prefixed, message)]
+    return found
 
 
-def model_shapes(contents: Contents) -> Shapes:
-    """The model's keys. In a checkpoint from elsewhere, a tensor beside the model, such as a seed, is not one."""
-    entries = {name: contents.entries[name] for name in contents.names(Role.MODEL)}
-    if contents.format_version is None:
-        nested = {name: entry for name, entry in entries.items() if entry.path[:1] == ("model",)}
-        entries = nested or {name: entry for name, entry in entries.items() if "." in name} or entries
-    return {name: entry.shape if entry.dtype else None for name, entry in entries.items()}
+def model_shapes(contents: Contents, reference: ReferenceModel | None = None) -> Shapes:
+    """The shapes of the model's keys. ``reference`` shows which those are, as the live model does in a load."""
+    shapes = {name: entry.shape if entry.dtype else None for name, entry in contents.entries.items()}
+    likely = {name: shapes[name] for name in likely_model_keys(contents)}
+    fit = reference.match_naming(likely) if reference and has_guessed_roles(contents) else None
+    if fit is None:
+        return likely
+    naming, prefix = fit
+    keys = find_model_keys(contents, naming.shapes, prefix)
+    # A name with no dot, such as rng_state, lies in no module.
+    return {key: shapes.get(key) for key in keys if key in likely or key.removeprefix(prefix) in naming.shapes}
 
 
 def _references(contents: Contents, against: ReferenceModel | None) -> list[ReferenceModel]:
@@ -91,15 +100,22 @@ def _in_data(contents: Contents, checks: DataChecks) -> Iterator[Finding]:
         yield finding_about(
             "checksum", checks.damaged, f"Damaged: {{}}. {first} Restore it from a copy, or use another step."
         )
-    for kind, label, names in (("nan", "NaN", checks.nan), ("inf", "Inf", checks.inf)):
-        names = names - checks.damaged.keys()
-        trained = {name for name in names if contents.entries[name].role in (Role.MODEL, Role.OPTIMIZER)}
-        if trained:
-            yield finding_about(kind, trained, f"{label} in {{}}. If training diverged, go back to an earlier step.")
-        if names - trained:
-            yield finding_about(
-                kind, names - trained, f"{label} in {{}}, outside the model and optimizer.", certain=False
-            )
+    nan = checks.nan - checks.damaged.keys()
+    trained = nan & _trained_state(contents) if nan else nan
+    if trained:
+        yield finding_about("nan", trained, "NaN in {}. If training diverged, go back to an earlier step.")
+    if nan - trained:
+        message = "NaN in {}. A guess: no optimizer here trains it, so it may be meant."
+        yield finding_about("nan", nan - trained, message, certain=False)
+    if inf := checks.inf - checks.damaged.keys():
+        message = "Inf in {}. A guess: training diverged, unless it is a mask or a bound."
+        yield finding_about("inf", inf, message, certain=False)
+
+
+def _trained_state(contents: Contents) -> set[str]:
+    """Optimizer state, and the weights that have some. If none has, any of the model's keys may be trained."""
+    weights = trained_parameters(contents) & contents.entries.keys() or likely_model_keys(contents)
+    return {*weights, *contents.names(Role.OPTIMIZER)}
 
 
 def _checked(stored: StoredCheckpoint, against: ReferenceModel | None, checks: DataChecks) -> Iterator[str]:

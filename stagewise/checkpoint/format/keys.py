@@ -1,48 +1,114 @@
-"""Which of a checkpoint's names are the model's, the optimizer's and the rest, whoever wrote it."""
+"""Which of a checkpoint's keys are the model's, the optimizer's and the rest, whoever wrote it.
 
-import re
-from collections.abc import Collection, Iterable, Sequence
-from itertools import product
+A manifest records each key's role. Without one, the evidence is the model's own names and the nesting of the saved
+state dict, and ``key_patterns`` settles only what those leave open. Loads and tools all ask here.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from stagewise.checkpoint.format.index import EXTRA_STATE, Role
+from stagewise.checkpoint.format.index import EXTRA_STATE, Contents, Role
+from stagewise.checkpoint.format.key_patterns import (
+    MODEL_CONTAINERS,
+    WRAPPER_PREFIXES,
+    OptimizerKey,
+    split_optimizer_key,
+)
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.errors import UnsupportedCheckpointError
 
 Path = tuple[str | int, ...]
 
-_FOREIGN_PREFIXES = [a + b for b, a in product(("", "module.", "_orig_mod."), ("", "model.", "app.model."))]
-"""Where checkpoints from elsewhere keep the model: at the top, as torchtitan did in 2024, or as DCP's recipe does."""
+_MOST_EMPTY_POSITIONS = 100_000
 
-_OPTIMIZER_ENTRY = re.compile(r"(.+?)\.(state|param_groups)\.(.+)", re.DOTALL)
+
+def has_guessed_roles(contents: Contents) -> bool:
+    """Whether the state dict was assembled elsewhere, even if Stagewise wrote or repaired it."""
+    return contents.format_version is None or bool(contents.details.get("foreign_names"))
+
+
+def likely_model_keys(contents: Contents) -> list[str]:
+    """The model's entries, for a caller with no model. A tensor beside the model, such as a seed, is not one."""
+    names = contents.names(Role.MODEL)
+    if not has_guessed_roles(contents):
+        return names
+    for container in MODEL_CONTAINERS:
+        if nested := [name for name in names if contents.path_of(name)[:-1][: len(container)] == container]:
+            return nested
+    return [name for name in names if "." in name] or names
+
+
+def find_model_keys(contents: Contents, model_names: Iterable[str], prefix: str) -> dict[str, list[str]]:
+    """Each key of the model that is stored under ``prefix``, with its entries, whether in ``model_names`` or surplus.
+
+    A key has several entries where stock DCP took a module's extra state apart.
+    """
+    if not has_guessed_roles(contents):
+        return {name: [name] for name in contents.names(Role.MODEL)}
+    known = {prefix + name for name in model_names}
+    known_paths = [contents.path_of(name) for name in contents.entries if name in known]
+    container = _container_of(prefix, known_paths[0]) if known_paths else ()
+    is_flat = bool(known_paths) and all(len(path) == 1 for path in known_paths)
+    keys: dict[str, list[str]] = {}
+    for name, entry in contents.entries.items():
+        path = contents.path_of(name)
+        owner = _extra_state_key(path)
+        if container:  # What stands beside the model's own dict is no surplus of the model.
+            belongs = path[: len(container)] == container
+        elif len(path) > 1 and (is_flat or any(isinstance(key, int) for key in path)):
+            belongs = owner is not None
+        else:
+            belongs = owner is not None or entry.role is Role.MODEL
+        if belongs or name in known:
+            keys.setdefault(owner or name, []).append(name)
+    return keys
+
+
+def parameter_of(name: str, weights: Collection[str], prefix: str = "") -> str | None:
+    """The parameter whose optimizer state the entry is, if that is stored by name."""
+    key = split_optimizer_key(name)
+    if key is None or key.table != "state" or key.parameter.isdecimal():
+        return None
+    return prefix + key.among(weights, prefix).parameter
+
+
+def unflatten(contents: Contents, values: Mapping[str, Any], depth: int = 0) -> Any:
+    """The entries' values as the nested dict that they were, less its first ``depth`` levels."""
+    root = _Level()
+    for name, value in values.items():
+        *parents, last = contents.path_of(name)[depth:]
+        level = root
+        for key in parents:
+            level = level.setdefault(key, _Level())
+        level[last] = value
+    return _restored(root)
 
 
 class CheckpointKeys:
-    """``model_names`` are those of this rank's model, and show where a checkpoint from elsewhere keeps it."""
+    """A checkpoint's keys, sorted for a load into a rank whose model has ``model_names``."""
 
     def __init__(self, stored: StoredCheckpoint, model_names: Collection[str]) -> None:
+        contents = stored.contents
         self.stored = stored
-        self.entries = stored.contents.entries
-        self.foreign = stored.contents.format_version is None or bool(stored.contents.details.get("foreign_names"))
-        """Repair keeps the nesting of a checkpoint from elsewhere, and says so."""
-        self.prefix = ""
+        self.entries = contents.entries
+        self.foreign = has_guessed_roles(contents)
+        self.prefix = _model_prefix(contents, model_names) if self.foreign else ""
         """What stands before each model key."""
-        self.model: dict[str, list[str]] = {}
-        """Each model key, with its entries. Stock DCP makes several of a module's extra state."""
-        self.extra: list[str] = []
+        self.model = find_model_keys(contents, model_names, self.prefix)
+        """Each model key, with its entries."""
         self.slots: dict[str, dict[str, str]] = {}
         """For each parameter, the entries of its optimizer state."""
         self.settings: dict[str, dict[str, str]] = {}
         """For each parameter, the entries of its group's hyperparameters."""
-        if self.foreign:
-            self._sort_foreign(model_names)
-        else:
-            self.model = {name: [name] for name in stored.contents.names(Role.MODEL)}
-            self.extra = stored.contents.names(Role.EXTRA)
-            self._sort_optimizer(stored.contents.names(Role.OPTIMIZER), model_names)
-        # A tool that converts a checkpoint can only guess the roles, so the model knows better.
-        guessed = {name for name in self.extra if name in model_names and not self.entries[name].path}
-        self.model |= {name: [name] for name in guessed if not self.prefix}
-        self.extra = [name for name in self.extra if name not in self.model]
+        if "repaired_from" in contents.details and not self.prefix:  # A repair may have had to guess the roles.
+            for name in contents.names(Role.EXTRA):
+                if name in model_names and not self.entries[name].path:
+                    self.model[name] = [name]
+        taken = {name for names in self.model.values() for name in names}
+        optimizer = self._optimizer_keys(taken)
+        self._sort_optimizer(optimizer, model_names)
+        others = self.entries if self.foreign else contents.names(Role.EXTRA)
+        self.extra = [name for name in others if name not in taken and name not in optimizer]
 
     @property
     def has_optimizer(self) -> bool:
@@ -52,77 +118,80 @@ class CheckpointKeys:
         if key in self.entries:
             return self.stored.read(key)
         path = self.stored.contents.path_of(self.model[key][0])
-        return self.read_nested(self.model[key], _depth_of(key, path))
+        return self.read_nested(self.model[key], len(_container_of(key, path)))
 
     def read_nested(self, names: Iterable[str], depth: int) -> Any:
         """The entries as the nested dict that they were, less its first ``depth`` levels."""
-        root = _Level()
-        for name in names:
-            *levels, last = self.stored.contents.path_of(name)[depth:]
-            level = root
-            for key in levels:
-                level = level.setdefault(key, _Level())
-            level[last] = self.stored.read(name)
-        return _restored(root)
+        return unflatten(self.stored.contents, {name: self.stored.read(name) for name in names}, depth)
 
-    def _sort_foreign(self, model_names: Collection[str]) -> None:
-        entries, path_of = self.entries, self.stored.contents.path_of
-        self.prefix = max(_FOREIGN_PREFIXES, key=lambda prefix: sum(prefix + name in entries for name in model_names))
-        known = {self.prefix + name for name in model_names}
-        some_path = next((path_of(name) for name in known if name in entries), ())
-        # If the model had a dict of its own, the tensors beside that dict are not its surplus.
-        home = some_path[: _depth_of(self.prefix, some_path)]
-        optimizer = []
-        for name, entry in entries.items():
-            path = path_of(name)
-            ends = [end for end, key in enumerate(path, 1) if str(key).endswith(EXTRA_STATE)]
-            if name in known or (path[: len(home)] == home if home else entry.role is Role.MODEL or ends):
-                self.model.setdefault(".".join(map(str, path[: ends[0]])) if ends else name, []).append(name)
-            elif entry.role is Role.OPTIMIZER and _OPTIMIZER_ENTRY.match(name):
-                optimizer.append(name)
-            else:
-                self.extra.append(name)
-        self._sort_optimizer(optimizer, model_names)
+    def _optimizer_keys(self, taken: Collection[str]) -> dict[str, OptimizerKey]:
+        """An optimizer in the same dict as the model is the model's, and then one elsewhere is another model's."""
+        keys = {}
+        for name in self.stored.contents.names(Role.OPTIMIZER):
+            if name not in taken and (key := split_optimizer_key(name)):
+                keys[name] = key
+        parent = "app" if self.prefix.startswith("app.") else ""
+        return {name: key for name, key in keys.items() if key.optimizer.rpartition(".")[0] == parent} or keys
 
-    def _sort_optimizer(self, names: Sequence[str], model_names: Collection[str]) -> None:
+    def _sort_optimizer(self, keys: Mapping[str, OptimizerKey], model_names: Collection[str]) -> None:
         known = {*model_names, *(name.removeprefix(self.prefix) for name in self.model)}
         numbered_groups: dict[tuple[str, str], dict[str, str]] = {}
-        for name in names:
-            if not (found := _OPTIMIZER_ENTRY.match(name)):
-                continue
-            optimizer, table, rest = found.groups()
-            parameter, _, slot = rest.rpartition(".")
-            if parameter not in known:
-                parameter, slot = _split_at_parameter(rest, known) or (parameter, slot)
-            if table == "state":
+        for name, key in keys.items():
+            key = key.among(known)
+            parameter, slot = key.parameter, key.slot[1:]
+            if key.table == "state":
+                if slot in self.slots.get(parameter, ()):
+                    # Nothing tells which of two optimizers is meant. As a surplus, the second stops a strict load.
+                    parameter = f"{parameter} in {key.optimizer}"
                 self.slots.setdefault(parameter, {})[slot] = name
-            elif parameter.isdigit() and parameter not in known:
-                numbered_groups.setdefault((optimizer, parameter), {})[slot] = name
+            elif parameter.isdecimal() and parameter not in known:
+                numbered_groups.setdefault((key.optimizer, parameter), {})[slot] = name
             else:
-                self.settings.setdefault(parameter, {})[slot] = name
+                self.settings.setdefault(parameter, {}).setdefault(slot, name)
         for group in numbered_groups.values():
-            members = self.stored.read(group["params"]) if "params" in group else ()
-            self.settings |= dict.fromkeys(map(str, members), group)
+            for member in self.stored.read(group["params"]) if "params" in group else ():
+                self.settings.setdefault(str(member), group)
 
 
-class _Level(dict[str | int, Any]):
+def _model_prefix(contents: Contents, model_names: Collection[str]) -> str:
+    """Only the usual places are tried: a model that fitted some other dict, such as "ema", would fit by chance."""
+    containers = ["", *(".".join(container) + "." for container in MODEL_CONTAINERS)]
+    prefixes = [container + wrapper for wrapper in ("", *WRAPPER_PREFIXES) for container in containers]
+    return max(prefixes, key=lambda prefix: sum(prefix + name in contents.entries for name in model_names))
+
+
+def _container_of(prefix: str, path: Path) -> Path:
+    """The levels of ``path`` that the dotted ``prefix`` spans."""
+    depth = 0
+    while depth < len(path) - 1 and f"{prefix}.".startswith(_dotted(path[: depth + 1]) + "."):
+        depth += 1
+    return path[:depth]
+
+
+def _extra_state_key(path: Path) -> str | None:
+    for depth, key in enumerate(path, 1):
+        if str(key).endswith(EXTRA_STATE):
+            return _dotted(path[:depth])
+    return None
+
+
+def _dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+class _Level(dict[Any, Any]):
     """A container that the save took apart, as against a dict that was stored in one piece."""
 
 
 def _restored(level: Any) -> Any:
     if not isinstance(level, _Level):
         return level
-    if level and all(isinstance(key, int) for key in level):  # Stock DCP takes lists apart too.
-        return [_restored(level[position]) for position in sorted(level)]
-    return {key: _restored(value) for key, value in level.items()}
-
-
-def _depth_of(prefix: str, path: Path) -> int:
-    """How many levels of ``path`` the dotted ``prefix`` spans."""
-    return sum(f"{prefix}.".startswith(".".join(map(str, path[:end])) + ".") for end in range(1, len(path)))
-
-
-def _split_at_parameter(name: str, known: Collection[str]) -> tuple[str, str] | None:
-    """A slot's name may have dots too."""
-    cuts = (position for position, char in enumerate(name) if char == ".")
-    return next(((name[:cut], name[cut + 1 :]) for cut in cuts if name[:cut] in known), None)
+    if not level or not all(isinstance(key, int) for key in level):
+        return {key: _restored(value) for key, value in level.items()}
+    # Stock DCP takes lists apart too, and writes nothing for an empty dict in one.
+    if min(level) < 0 or max(level) > len(level) + _MOST_EMPTY_POSITIONS:
+        raise UnsupportedCheckpointError(
+            f"a stored list has {len(level):,} items at positions {min(level):,} to {max(level):,}, so it cannot be "
+            "put together. Leave it out of the load with exclude."
+        )
+    return [_restored(level.get(position, _Level())) for position in range(max(level) + 1)]

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from stagewise.checkpoint.format.index import Role, Shape
-from stagewise.checkpoint.format.key_patterns import OptimizerName, container_prefix, split_optimizer_name
+from stagewise.checkpoint.format.key_patterns import OptimizerKey, container_prefix, plain_name, split_optimizer_key
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import printable, summarize_names
-from stagewise.tools.repair.saved_stages import LazyEntry, SavedPart, plain_name
+from stagewise.tools.repair.saved_stages import LazyEntry, SavedPart
 
 MEMBER_LISTS = (".params", ".param_names")
 _WAY_OUT = "Pass --weights-only to repair the weights without it."
@@ -17,7 +17,7 @@ def follow_parameters(
 ) -> Iterator[tuple[LazyEntry, str]]:
     """Each optimizer entry of a part under its new name, with the new name of its parameter if it has one."""
     weights = part.names(Role.MODEL)
-    cuts = {name: split_optimizer_name(name) for name in part.names(Role.OPTIMIZER)}
+    cuts = {name: split_optimizer_key(name) for name in part.names(Role.OPTIMIZER)}
     lists = {name: part.values[name].read() for name, cut in cuts.items() if cut and _is_member_list(name)}
     lists = {name: [plain_name(m) if isinstance(m, str) else m for m in members] for name, members in lists.items()}
     listed = {member for members in lists.values() for member in members if isinstance(member, str)}
@@ -51,7 +51,7 @@ def follow_parameters(
             raise _unnamed(part)
 
 
-def _parameters(cuts: Iterable[OptimizerName | None]) -> set[str]:
+def _parameters(cuts: Iterable[OptimizerKey | None]) -> set[str]:
     return {cut.parameter for cut in cuts if cut and not cut.parameter.isdecimal()}
 
 
@@ -66,7 +66,7 @@ def _name_numbers(part: SavedPart, lists: dict[str, list], prefix: str, notes: l
         raise _unnamed(part)
     shapes: dict[str, Shape] = {}
     for name in part.names(Role.OPTIMIZER):
-        if (cut := split_optimizer_name(name)) and cut.table == "state" and part.values[name].shape:
+        if (cut := split_optimizer_key(name)) and cut.table == "state" and part.values[name].shape:
             shapes[cut.parameter] = part.values[name].shape
     names: dict[str, str] = {}
     for group, numbers in groups.items():

@@ -7,7 +7,7 @@ from functools import partial
 
 from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import PER_RANK_KEY, Contents, Entry, Role
-from stagewise.checkpoint.format.key_patterns import layer_lists, matches, split_optimizer_name
+from stagewise.checkpoint.format.key_patterns import layer_lists, matches, split_optimizer_key
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import natural_key, printable, split_at_layer, summarize_names
@@ -77,10 +77,14 @@ def plan_repair(source: RepairInput, options: RepairOptions | None = None) -> Re
         copies.setdefault(value.name, []).append((None, value, value.name))
     values = {name: _one_copy(held, parts, options.take) for name, held in copies.items()}
     values |= {} if options.weights_only else _extras(source, notes)
-    entries_after = {name: Entry(value.role, value.dtype, value.shape, ()) for name, value in values.items()}
-    found = name_findings(Contents(entries_after, format_version=0), options.against)
+    entries_after = {
+        name: Entry(value.role, value.dtype, value.shape, (), value.path) for name, value in values.items()
+    }
+    found = name_findings(Contents(entries_after, details={"foreign_names": True}, format_version=0), options.against)
     if lost := [finding.message for finding in found if finding.certain]:
         raise IncompleteCheckpointError(f"{source.where} cannot be repaired. {' '.join(lost)}")
+    if not (options.order or options.against):
+        stage_order.check_no_stage_is_absent([name for name in values if values[name].role is Role.MODEL], source.where)
     return RepairPlan(source, _mappings(stages), values, renamed, notes + [finding.message for finding in found])
 
 
@@ -142,7 +146,7 @@ def _unassigned(source: RepairInput, heads: list[str], options: RepairOptions) -
     values = [value for value in source.unassigned.values() if value.role is Role.MODEL or not options.weights_only]
     collided = []
     for value in values:
-        cut = split_optimizer_name(value.name) if value.role is Role.OPTIMIZER else None
+        cut = split_optimizer_key(value.name) if value.role is Role.OPTIMIZER else None
         layer = split_at_layer(cut.parameter if cut else value.name)
         if heads and layer and (not layer[0] or any(head.endswith(layer[0]) for head in heads)):
             collided.append(value)

@@ -1,6 +1,5 @@
 """The input of a repair in one form, whatever it was read from: what each stage saved, under its own names."""
 
-import re
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,14 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from stagewise.checkpoint.format.index import Role, Shape
-from stagewise.checkpoint.format.key_patterns import guess_role, without_stage_prefix
+from stagewise.checkpoint.format.key_patterns import guess_role, is_random_state, plain_name
 from stagewise.errors import KeyCollisionError
 from stagewise.names import printable
 from stagewise.tools.tensors import same_value
 
 Path = tuple[str | int, ...]
-
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 class LazyEntry(NamedTuple):
@@ -92,15 +89,9 @@ def assign_roles(values: Iterable[LazyEntry]) -> list[LazyEntry]:
     found = []
     for value in plain:
         role = guess_role(value.name, bool(value.dtype))
-        beside_the_model = (
-            value.path[0] != "model" if nested else dotted and re.search("rng|seed", value.name.split(".")[0])
-        )
+        beside_the_model = value.path[0] != "model" if nested else dotted and is_random_state(value.name)
         found.append(value._replace(role=Role.EXTRA if role is Role.MODEL and beside_the_model else role))
     return found
-
-
-def plain_name(name: str) -> str:
-    return _WRAPPERS.sub("", without_stage_prefix(f"{name}."))[:-1]
 
 
 def _plain_path(path: Path) -> Path:

@@ -8,6 +8,7 @@ from stagewise.checkpoint.format.index import Role
 from stagewise.checkpoint.format.key_patterns import is_embedding, is_head
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import fold_numbers, printable, split_at_layer, summarize_names
+from stagewise.tools.key_heuristics import absent_layers
 from stagewise.tools.repair.saved_stages import RepairInput, SavedPart
 
 PLACEMENTS = ("loop", "v")
@@ -119,4 +120,13 @@ def check_last_stage(ordered: Sequence[SavedPart], where: str) -> None:
         raise IncompleteCheckpointError(
             f"{where} seems to have lost its last stage: {printable(ordered[-1].label)} has no final norm or head. "
             "If the model does end with its layers, confirm the stages with --order or --against."
+        )
+
+
+def check_no_stage_is_absent(weights: Sequence[str], where: str) -> None:
+    """Stages that kept their layers' numbers show an absent stage as a gap. Only the user can say that it is none."""
+    if absent := absent_layers(weights):
+        raise IncompleteCheckpointError(
+            f"{where} seems to have lost a stage: there is no {summarize_names(absent)}. "
+            "If those layers have no weights, confirm the stages with --order or --against."
         )

@@ -182,3 +182,11 @@ def test_an_exclusion_that_matches_nothing_is_reported(tmp_path, caplog):
     assert "exclude names" not in caplog.text
     load(tmp_path, model=Net(), exclude=["optim"])
     assert "exclude names optim," in caplog.text
+
+
+def test_extra_state_is_not_loaded_into_a_buffer_of_the_same_name(tmp_path):
+    save(tmp_path, model=Net(), extra={"step": torch.tensor(7)})
+    model = Net()
+    model.register_buffer("step", torch.tensor(0))
+    report = load(tmp_path, model=model, strict=False)
+    assert (report.missing, report.extra["step"], model.step) == (["step"], 7, 0)

@@ -99,3 +99,22 @@ def test_strides_in_a_stock_file_are_honoured(tmp_path):
     model = nn.Linear(2, 3, bias=False)
     load(tmp_path, model=model)
     assert torch.equal(model.weight, weight)
+
+
+@pytest.mark.parametrize("nested", [True, False], ids=["model in a dict", "model at the top"])
+def test_a_list_keeps_its_positions_though_dcp_dropped_an_empty_dict(tmp_path, nested):
+    weights = Net().state_dict()
+    beside = {"things": [{}, {"a": torch.ones(1)}], "rows": [[{}, {}, torch.ones(1)], {}, {"b": 2}]}
+    dcp.save(({"model": weights} if nested else weights) | beside, checkpoint_id=tmp_path)
+    assert repr(load(tmp_path, model=Net(seed=1)).extra) == repr(beside)
+
+
+def test_another_models_optimizer_is_not_taken_for_this_ones(tmp_path):
+    source, source_optimizer = trained()
+    weights, state = get_state_dict(source, source_optimizer)
+    critic = dict(zip(("model", "optimizer"), get_state_dict(*train(*trained(), [5])), strict=True))
+    dcp.save({"model": weights, "optimizer": state, "critic": critic}, checkpoint_id=tmp_path / "nested")
+    assert_same(tensors_of(*resumed(tmp_path / "nested")[:2]), tensors_of(source, source_optimizer))
+    dcp.save({"model": weights, "optim_0": state, "optim_1": critic["optimizer"]}, checkpoint_id=tmp_path / "two")
+    with pytest.raises(IncompleteCheckpointError, match="optim_1"):
+        resumed(tmp_path / "two")

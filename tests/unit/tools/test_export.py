@@ -8,6 +8,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import stagewise
+from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import Role
 from stagewise.checkpoint.storage import local
 from stagewise.errors import ConfigError, CorruptCheckpointError, IncompleteCheckpointError, StorageError
@@ -62,8 +63,11 @@ def test_a_full_disk_is_explained_and_leaves_no_file(tmp_path, monkeypatch):
     assert [file.name for file in tmp_path.iterdir()] == ["step"]
 
 
-def test_nothing_is_written_over_and_a_gap_is_not_passed_on(tmp_path):
-    stock_save({k: v for k, v in Toy().state_dict().items() if "layers.1." not in k}, tmp_path / "step")
+def test_nothing_is_written_over_and_lost_layers_are_not_passed_on(tmp_path):
+    with build_checkpoint(tmp_path / "step", layout=stagewise.plan_stages(Toy(), 2)) as builder:
+        for name, tensor in Toy().state_dict().items():
+            if "layers.1." not in name:
+                builder.add(name, tensor)
     (tmp_path / "mine.pt").write_text("mine")
     with pytest.raises(ConfigError, match="already exists"):
         export_to_file(tmp_path / "step", tmp_path / "mine.pt")

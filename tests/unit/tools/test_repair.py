@@ -142,6 +142,15 @@ def test_what_is_lost_is_named_and_never_invented(tmp_path, lost, named):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_gap_between_stages_that_kept_their_numbers_needs_confirming(tmp_path):
+    weights = trained()[0].state_dict()
+    for file, held in (("stage0.pt", ("embed", "layers.0")), ("stage1.pt", ("layers.3", "norm", "head"))):
+        torch.save({name: tensor for name, tensor in weights.items() if name.startswith(held)}, tmp_path / file)
+    with pytest.raises(IncompleteCheckpointError, match=r"no layers\.\{1\.\.2\}.*--order"):
+        repair(tmp_path, tmp_path / "out")
+    assert "layers.3.mix.weight" in stock_read(repair(tmp_path, tmp_path / "out", order=["0", "1"]))
+
+
 def test_an_optimizer_that_collided_is_left_out_only_on_request(tmp_path):
     model, optimizer = trained()
     state = with_prefixes(stages_of(model, optimizer, HALVES))

@@ -19,6 +19,14 @@ def found(result):
     return {finding.kind: set(finding.names) for finding in result.findings}
 
 
+def warned(result):
+    return {finding.kind: set(finding.names) for finding in result.warnings}
+
+
+def toy_reference():
+    return ReferenceModel.from_layout("the toy", stagewise.plan_stages(Toy(), 1))
+
+
 def test_a_sound_checkpoint_passes(save, tmp_path):
     result = verify_checkpoint(save(trained()[0], tmp_path))
     assert (found(result), result.warnings, result.tensors) == ({}, [], 11)
@@ -48,7 +56,8 @@ def test_nan_and_inf_are_found_and_large_numbers_are_not(save, tmp_path, dtype):
     model = nn.Module()
     for name, fill, last in (("nan", 0, torch.nan), ("inf", 0, -torch.inf), ("large", torch.finfo(dtype).max, 0)):
         model.register_buffer(name, torch.tensor([fill] * 7 + [last], dtype=torch.float32).to(dtype))
-    assert found(verify_checkpoint(save(model, tmp_path))) == {"nan": {"nan"}, "inf": {"inf"}}
+    result = verify_checkpoint(save(model, tmp_path))
+    assert (found(result), warned(result)) == ({"nan": {"nan"}}, {"inf": {"inf"}})
 
 
 def test_a_missing_shard_is_found(tmp_path):
@@ -66,27 +75,26 @@ def test_the_recorded_key_list_shows_what_is_missing(tmp_path):
     assert found(verify_checkpoint(tmp_path)) == {"missing": {"layers.3.mix.weight", "layers.3.norm.weight"}}
 
 
-def test_a_gap_in_the_layers_needs_no_reference(tmp_path):
+def test_a_gap_in_the_layers_warns_and_a_reference_makes_it_a_finding(tmp_path):
     state = {name: tensor for name, tensor in Toy().state_dict().items() if not name.startswith("layers.1.")}
     result = verify_checkpoint(stock_save(state, tmp_path))
-    assert found(result) == {"gap": {"layers.1"}}
+    assert (found(result), warned(result)) == ({}, {"gap": {"layers.1"}})
+    assert found(verify_checkpoint(tmp_path, toy_reference())) == {
+        "missing": {"layers.1.mix.weight", "layers.1.norm.weight"}
+    }
     assert any("--against" in line for line in result.not_checked)
 
 
-def test_activations_in_a_sequential_are_no_lost_layers(tmp_path):
-    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
-    assert verify_checkpoint(stock_save(model.state_dict(), tmp_path)).ok
-
-
-def test_optimizer_state_without_its_weights_shows_their_loss(tmp_path):
+def test_optimizer_state_without_its_weights_warns_of_their_loss(tmp_path):
     state = full_state(*trained())
     del state["model"]["head.weight"]
-    assert found(verify_checkpoint(stock_save(state, tmp_path))) == {"orphan": {"head.weight"}}
+    assert warned(verify_checkpoint(stock_save(state, tmp_path))) == {"orphan": {"model.head.weight"}}
 
 
 def test_prefixed_keys_are_pointed_to_repair(tmp_path):
     result = verify_checkpoint(stock_save(with_prefixes(stages_of(*trained(), [[0, 1], [2, 3]])), tmp_path))
-    assert found(result).keys() == {"prefixed"}
+    assert (found(result), warned(result).keys()) == ({}, {"prefixed"})
+    assert found(verify_checkpoint(tmp_path, toy_reference())).keys() == {"prefixed"}
 
 
 def test_files_without_crcs_are_said_to_be_unchecked(tmp_path):
