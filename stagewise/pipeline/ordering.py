@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from stagewise.pipeline.replay.absent import Unstageable
-from stagewise.pipeline.replay.cuts import find_cuts
-from stagewise.pipeline.replay.probing import quick_trace
+from stagewise.pipeline.autoforward.placeholder import Unstageable
+from stagewise.pipeline.autoforward.trace.boundaries import find_cuts
+from stagewise.pipeline.autoforward.trace.example_inputs import quick_trace
 from stagewise.pipeline.units import Unit, find_units, unit_around
 
 

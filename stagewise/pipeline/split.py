@@ -10,12 +10,12 @@ from torch import nn
 
 from stagewise.errors import LayoutError
 from stagewise.names import summarize_names
+from stagewise.pipeline.autoforward.meta_copy import Ghost
+from stagewise.pipeline.autoforward.run.stage_forward import StageForward
+from stagewise.pipeline.autoforward.trace.example_inputs import Example, NoForward
+from stagewise.pipeline.autoforward.trace.forward_plan import Script, write_script
 from stagewise.pipeline.layout import Layout, Stage
 from stagewise.pipeline.ownership import describe
-from stagewise.pipeline.replay.ghost import Ghost
-from stagewise.pipeline.replay.probing import Example, NoForward
-from stagewise.pipeline.replay.script import Script, write_script
-from stagewise.pipeline.replay.staging import StageForward
 from stagewise.pipeline.structure import Copier, keep_modules, like
 from stagewise.pipeline.units import children, has_forward, has_state, parents_of
 

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from stagewise.errors import LayoutError
-from stagewise.pipeline.replay.absent import ShapesNeeded, Unstageable
-from stagewise.pipeline.replay.cuts import Cut, Slot, Trace, find_cuts
-from stagewise.pipeline.replay.effects import Watch, find_watches
-from stagewise.pipeline.replay.probing import Example, probe
-from stagewise.pipeline.replay.rehearsal import Rehearsal
+from stagewise.pipeline.autoforward.checks.side_effects import Watch, find_watches
+from stagewise.pipeline.autoforward.placeholder import ShapesNeeded, Unstageable
+from stagewise.pipeline.autoforward.trace.boundaries import Cut, Slot, Trace, find_cuts
+from stagewise.pipeline.autoforward.trace.example_inputs import Example, probe
+from stagewise.pipeline.autoforward.trace.tracing import Rehearsal
 from stagewise.pipeline.units import unit_around
 
 _HOW_TO_WRITE_ONE = """\

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from stagewise.pipeline.replay.absent import Unstageable
-from stagewise.pipeline.replay.cuts import Cut
+from stagewise.pipeline.autoforward.placeholder import Unstageable
+from stagewise.pipeline.autoforward.trace.boundaries import Cut
 
 Shape = tuple[int, ...]
 

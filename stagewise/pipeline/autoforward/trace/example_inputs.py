@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from stagewise.errors import LayoutError
-from stagewise.pipeline.replay.absent import ShapesNeeded, Unstageable
-from stagewise.pipeline.replay.conventions import Convention
-from stagewise.pipeline.replay.cuts import Trace
-from stagewise.pipeline.replay.rehearsal import Rehearsal, rehearse
+from stagewise.pipeline.autoforward.calling_convention import Convention
+from stagewise.pipeline.autoforward.placeholder import ShapesNeeded, Unstageable
+from stagewise.pipeline.autoforward.trace.boundaries import Trace
+from stagewise.pipeline.autoforward.trace.tracing import Rehearsal, rehearse
 from stagewise.pipeline.units import has_forward
 
 Example = torch.Tensor | Mapping[str, Any]

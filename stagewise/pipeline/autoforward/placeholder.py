@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+PLAIN = (type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size)
 _PLACE = frozenset({"device", "is_cpu", "is_cuda", "is_meta", "get_device"})
 _FORM = frozenset({"shape", "size", "ndim", "dim", "numel", "dtype", "type", "is_floating_point", "__len__", "unbind"})
 _VALUES = frozenset(

@@ -12,16 +12,23 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from stagewise.errors import LayoutError
-from stagewise.pipeline.replay.absent import Absent, Unstageable, absent_in, on_meta, tensors_in, with_arrivals
-from stagewise.pipeline.replay.conventions import Convention, adapt, as_tensors
-from stagewise.pipeline.replay.cuts import Cut, Side
-from stagewise.pipeline.replay.draws import Draws
-from stagewise.pipeline.replay.effects import Snapshot
-from stagewise.pipeline.replay.gates import gated
-from stagewise.pipeline.replay.ghost import Ghost, assumed_attribute, assumed_output, left_in_argument
-from stagewise.pipeline.replay.handover import Shape, pack, unpack
-from stagewise.pipeline.replay.rehearsal import slots
-from stagewise.pipeline.replay.script import Script, refusal
+from stagewise.pipeline.autoforward.calling_convention import Convention, adapt, as_tensors
+from stagewise.pipeline.autoforward.checks.randomness import Draws
+from stagewise.pipeline.autoforward.checks.side_effects import Snapshot
+from stagewise.pipeline.autoforward.meta_copy import Ghost, assumed_attribute, assumed_output, left_in_argument
+from stagewise.pipeline.autoforward.placeholder import (
+    Absent,
+    Unstageable,
+    absent_in,
+    on_meta,
+    tensors_in,
+    with_arrivals,
+)
+from stagewise.pipeline.autoforward.proxies import gated
+from stagewise.pipeline.autoforward.run.activations import Shape, pack, unpack
+from stagewise.pipeline.autoforward.trace.boundaries import Cut, Side
+from stagewise.pipeline.autoforward.trace.forward_plan import Script, refusal
+from stagewise.pipeline.autoforward.trace.tracing import slots
 from stagewise.pipeline.units import unit_around
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from stagewise.pipeline.replay.absent import Unstageable
+from stagewise.pipeline.autoforward.placeholder import Unstageable
 
 Slot = tuple[int | str, int]
 """Where a tensor is in a call: the argument's position or keyword, and its place among that argument's tensors."""

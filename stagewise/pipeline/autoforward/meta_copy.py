@@ -9,12 +9,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map
 
-from stagewise.pipeline.replay.absent import Unstageable, on_meta, tensors_in
-from stagewise.pipeline.replay.footprint import Footprint, footprint
+from stagewise.pipeline.autoforward.checks.bytecode import Footprint, footprint
+from stagewise.pipeline.autoforward.placeholder import PLAIN, Unstageable, on_meta, tensors_in
 from stagewise.pipeline.structure import Copier, like
 from stagewise.pipeline.units import unit_around
 
-PLAIN = (type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size)
 _POSITION = re.compile(r"(idx|index|_id|number)$")
 _REMEMBERED = 4096
 

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from stagewise.pipeline.replay.absent import Absent, absent_in, on_meta, tensors_in
+from stagewise.pipeline.autoforward.placeholder import Absent, absent_in, on_meta, tensors_in
 
 # The arguments by which dropout, attention and recurrent operators are told to draw nothing.
 _SWITCHES = frozenset({"train", "training", "p", "dropout", "dropout_p"})

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagewise.pipeline.replay.absent import Unstageable
+from stagewise.pipeline.autoforward.placeholder import Unstageable
 
 # transformers gathers these with hooks, which on a stage would see only its own layers.
 _FROM_EVERY_LAYER = ("output_hidden_states", "output_attentions", "output_router_logits")

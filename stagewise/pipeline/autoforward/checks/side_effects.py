@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagewise.pipeline.replay.absent import Absent, Unstageable
-from stagewise.pipeline.replay.footprint import Global, footprint
-from stagewise.pipeline.replay.ghost import PLAIN
+from stagewise.pipeline.autoforward.checks.bytecode import Global, footprint
+from stagewise.pipeline.autoforward.placeholder import PLAIN, Absent, Unstageable
 from stagewise.pipeline.structure import MODULE_INTERNALS
 
 _NOT_ENTERED = (*PLAIN, type, nn.Module, Absent, ModuleType, FunctionType, MethodType)

@@ -8,12 +8,20 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from stagewise.pipeline.replay.absent import Absent, ShapesNeeded, Unstageable, absent_in, on_meta, tensors_in
-from stagewise.pipeline.replay.conventions import Convention, adapt, as_tensors
-from stagewise.pipeline.replay.cuts import Event, Slot, Trace, Value
-from stagewise.pipeline.replay.draws import Draws
-from stagewise.pipeline.replay.gates import MISSING, gated
-from stagewise.pipeline.replay.ghost import PLAIN, Ghost, assumed_attribute, assumed_output
+from stagewise.pipeline.autoforward.calling_convention import Convention, adapt, as_tensors
+from stagewise.pipeline.autoforward.checks.randomness import Draws
+from stagewise.pipeline.autoforward.meta_copy import Ghost, assumed_attribute, assumed_output
+from stagewise.pipeline.autoforward.placeholder import (
+    PLAIN,
+    Absent,
+    ShapesNeeded,
+    Unstageable,
+    absent_in,
+    on_meta,
+    tensors_in,
+)
+from stagewise.pipeline.autoforward.proxies import MISSING, gated
+from stagewise.pipeline.autoforward.trace.boundaries import Event, Slot, Trace, Value
 
 
 @dataclass(frozen=True)
