@@ -7,7 +7,7 @@ from stagewise.pipeline.layout import Layout, Stage
 
 if TYPE_CHECKING:
     from stagewise.pipeline.materialization import materialize
-    from stagewise.pipeline.planning import Placement, StageSize, plan_stages, stage_sizes, stage_units
+    from stagewise.pipeline.planning import Placement, StageSize, plan_stages, stage_layers, stage_sizes, stage_units
     from stagewise.pipeline.split import split_model
     from stagewise.pipeline.structure import keep_modules
     from stagewise.pipeline.ties import TiedWeights
@@ -23,6 +23,7 @@ _ON_FIRST_USE = {
     "materialize": "materialization",
     "plan_stages": "planning",
     "split_model": "split",
+    "stage_layers": "planning",
     "stage_sizes": "planning",
     "stage_units": "planning",
 }
@@ -38,6 +39,7 @@ __all__ = [
     "materialize",
     "plan_stages",
     "split_model",
+    "stage_layers",
     "stage_sizes",
     "stage_units",
 ]

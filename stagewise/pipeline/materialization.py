@@ -19,7 +19,7 @@ Device = torch.device | str | int
 def materialize(parts: nn.Module | Sequence[nn.Module], device: Device, *, buffer_device: Device | None = None) -> None:
     """Move ``parts`` from the meta device to ``device``, in place. Use it instead of ``to_empty``.
 
-    Parameters and persistent buffers get memory and no values: load or initialize them next. They stay the objects
+    Parameters and persistent buffers get memory, filled with NaN: load or initialize them next. They stay the objects
     that they were, so ties hold, and so does FSDP's sharding. Buffers that no checkpoint holds, such as ``inv_freq``,
     get the values that the model's own code computes. A tensor that has values already keeps them. No rank talks to
     another.
@@ -43,7 +43,7 @@ def materialize(parts: nn.Module | Sequence[nn.Module], device: Device, *, buffe
         if key in values:
             new = _laid_out_as(tensor, values[key].to(target))
         else:
-            new = torch.empty_like(tensor, device=target) if tensor.is_meta else tensor.to(target)
+            new = _uninitialized(tensor, target) if tensor.is_meta else tensor.to(target)
         if new is not tensor:
             _put_in_place(tensor, like(tensor, new), modules)
     for part in modules:
@@ -61,6 +61,15 @@ def _values_of(part: nn.Module, buffers: dict[str, torch.Tensor]) -> dict[int, t
             "it, create it with device='cpu' in the constructor, or assign its value before materialize()."
         )
     return values
+
+
+def _uninitialized(tensor: torch.Tensor, device: Device) -> torch.Tensor:
+    """NaN where the dtype has one, so that a weight which nobody fills shows in the first loss."""
+    empty = torch.empty_like(tensor, device=device)
+    local = empty.to_local() if isinstance(empty, DTensor) else empty
+    if type(local) is torch.Tensor and not local.is_sparse and local.is_floating_point() and local.itemsize > 1:
+        local.fill_(torch.nan)
+    return empty
 
 
 def _laid_out_as(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

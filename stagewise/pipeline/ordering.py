@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from stagewise.pipeline.autoforward.placeholder import Unstageable
-from stagewise.pipeline.autoforward.trace.boundaries import find_cuts
+from stagewise.pipeline.autoforward.placeholder import Unsplittable
+from stagewise.pipeline.autoforward.trace.boundaries import find_boundaries
 from stagewise.pipeline.autoforward.trace.example_inputs import quick_trace
 from stagewise.pipeline.units import Unit, find_units, unit_around
 
@@ -35,8 +35,8 @@ class ForwardOrder:
     def _can_cut_after(self, units: set[str]) -> bool:
         try:
             if self._trace is not None:
-                find_cuts(self._trace, lambda name: int(self._unit_of[name] not in units), 2)
-        except Unstageable:
+                find_boundaries(self._trace, lambda name: int(self._unit_of[name] not in units), 2)
+        except Unsplittable:
             return False
         return True
 

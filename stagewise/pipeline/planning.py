@@ -12,7 +12,7 @@ from stagewise.pipeline.balance import balance
 from stagewise.pipeline.layout import Layout, Stage
 from stagewise.pipeline.ordering import ForwardOrder
 from stagewise.pipeline.ownership import describe, named_state
-from stagewise.pipeline.units import Unit, is_norm
+from stagewise.pipeline.units import Unit, find_units, is_norm
 
 Placement = Literal["loop", "v"]
 
@@ -52,6 +52,11 @@ def plan_stages(
 def stage_units(model: nn.Module) -> list[str]:
     """The names that ``plan_stages`` deals out to stages, in forward order."""
     return [unit.name for unit in ForwardOrder(model).units]
+
+
+def stage_layers(model: nn.Module) -> list[str]:
+    """Those of ``stage_units`` that are layers, in order of registration: what to shard, checkpoint or compile."""
+    return [unit.name for unit in find_units(model) if unit.is_layer]
 
 
 def stage_sizes(model: nn.Module, layout: Layout) -> list[StageSize]:

@@ -10,10 +10,10 @@ from torch import nn
 
 from stagewise.errors import LayoutError
 from stagewise.names import summarize_names
-from stagewise.pipeline.autoforward.meta_copy import Ghost
+from stagewise.pipeline.autoforward.meta_copy import MetaCopy
 from stagewise.pipeline.autoforward.run.stage_forward import StageForward
 from stagewise.pipeline.autoforward.trace.example_inputs import Example, NoForward
-from stagewise.pipeline.autoforward.trace.forward_plan import Script, write_script
+from stagewise.pipeline.autoforward.trace.forward_plan import ForwardPlan, plan_forward
 from stagewise.pipeline.layout import Layout, Stage
 from stagewise.pipeline.ownership import describe
 from stagewise.pipeline.structure import Copier, keep_modules, like
@@ -47,14 +47,14 @@ def split_model(
     stage_of = _stage_of_unit(model, layout)
     if forward is None:
         stage_of = _without_helpers(model, stage_of)
-        script = _script(model, stage_of, len(layout.stages), example)
+        plan = _plan(model, stage_of, len(layout.stages), example)
     parts: list[nn.Module] = []
     for stage in layout.stages_on(pp_rank):
         part = _part(model, stage, stage_of, taken={p for earlier in parts for p in earlier.parameters()})
         if callable(forward):
             part.forward = partial(forward, part, stage)
         elif forward is None:
-            part.forward = StageForward(part, stage.index, script, Ghost(model, stage_of)) if script else _no_forward
+            part.forward = StageForward(part, stage.index, plan, MetaCopy(model, stage_of)) if plan else _no_forward
         parts.append(part)
     return parts
 
@@ -96,9 +96,9 @@ def _without_helpers(model: nn.Module, stage_of: Mapping[str, int]) -> dict[str,
     return {name: index for name, index in stage_of.items() if name in units or index not in busy}
 
 
-def _script(model: nn.Module, stage_of: Mapping[str, int], count: int, example: Example | None) -> Script | None:
+def _plan(model: nn.Module, stage_of: Mapping[str, int], count: int, example: Example | None) -> ForwardPlan | None:
     try:
-        return write_script(model, stage_of, count, example) if has_forward(model) else None
+        return plan_forward(model, stage_of, count, example) if has_forward(model) else None
     except NoForward:
         return None
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagewise.pipeline.autoforward.placeholder import Unstageable
+from stagewise.pipeline.autoforward.placeholder import Unsplittable
 
 # transformers gathers these with hooks, which on a stage would see only its own layers.
 _FROM_EVERY_LAYER = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -39,19 +39,19 @@ class Convention:
     def keywords(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords to call the forward with. A key-value cache is of no use to a schedule, and is left off."""
         if asked := [name for name in _FROM_EVERY_LAYER if given.get(name)]:
-            raise Unstageable(f"{asked[0]} asks for a value from every layer, and a stage has only its own")
+            raise Unsplittable(f"{asked[0]} asks for a value from every layer, and a stage has only its own")
         keywords = {name: value for name, value in given.items() if name != self.input_name}
         return {"use_cache": False, **keywords} if self.has_cache else keywords
 
 
 def adapt(root: nn.Module) -> None:
-    """Ready a copy of a model, if it is from transformers, for a run in which the tokens are absent."""
+    """Ready a copy of a model, if it is from transformers, for a run in which the tokens are placeholders."""
     for module in root.modules():
         if hasattr(type(module), "warn_if_padding_and_no_attention_mask"):
             vars(module)["warn_if_padding_and_no_attention_mask"] = _no_warning
     config = getattr(root, "config", None)
     if asked := [name for name in _FROM_EVERY_LAYER[2:] if getattr(config, name, False) is True]:
-        raise Unstageable(f"config.{asked[0]} adds a loss from every layer, and a stage has only its own")
+        raise Unsplittable(f"config.{asked[0]} adds a loss from every layer, and a stage has only its own")
 
 
 def as_tensors(result: Any) -> Any:

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map
 
-from stagewise.pipeline.autoforward.checks.bytecode import Footprint, footprint
-from stagewise.pipeline.autoforward.placeholder import PLAIN, Unstageable, on_meta, tensors_in
+from stagewise.pipeline.autoforward.checks.bytecode import CodeUse, scan_code
+from stagewise.pipeline.autoforward.placeholder import PLAIN, Unsplittable, on_meta, tensors_in
 from stagewise.pipeline.structure import Copier, like
 from stagewise.pipeline.units import unit_around
 
@@ -18,7 +18,7 @@ _POSITION = re.compile(r"(idx|index|_id|number)$")
 _REMEMBERED = 4096
 
 
-class Ghost:
+class MetaCopy:
     """The units are on the meta device. The buffers between them are copies on the CPU, so that code can run."""
 
     def __init__(self, model: nn.Module, units: Collection[str]) -> None:
@@ -28,15 +28,15 @@ class Ghost:
         self._fill(self.model, model, "", units)
         modules = self.model.named_modules(remove_duplicate=False)
         self._units = {name: module for name, module in modules if name in units}
-        self._footprints: dict[str, Footprint] = {}
+        self._code_uses: dict[str, CodeUse] = {}
 
     def may_assign(self, attribute: str) -> bool:
         """Whether a call of its unit may give ``attribute`` a value that this copy does not have."""
-        return attribute.rpartition(".")[2] in self._footprint(attribute).assigned
+        return attribute.rpartition(".")[2] in self._code_use(attribute).assigned
 
     def may_fill(self, attribute: str, value: Any) -> bool:
         """Whether ``value`` is a container that a call of its unit has in hand, or an object that it may assign to."""
-        code = self._footprint(attribute)
+        code = self._code_use(attribute)
         is_open = isinstance(value, list | dict | set | deque) or code.assigned & set(getattr(value, "__dict__", ()))
         return bool(is_open) and attribute.rpartition(".")[2] in code.mentioned
 
@@ -65,16 +65,16 @@ class Ghost:
             self._outputs[key] = output
         return output
 
-    def _footprint(self, name: str) -> Footprint:
+    def _code_use(self, name: str) -> CodeUse:
         unit = unit_around(name, self._units)
-        if unit not in self._footprints:
-            self._footprints[unit] = footprint(self._units[unit].modules() if unit else ())
-        return self._footprints[unit]
+        if unit not in self._code_uses:
+            self._code_uses[unit] = scan_code(self._units[unit].modules() if unit else ())
+        return self._code_uses[unit]
 
-    def _fill(self, twin: nn.Module, module: nn.Module, prefix: str, units: Collection[str]) -> None:
-        for table, originals in ((twin._buffers, module._buffers), (vars(twin), vars(module))):
+    def _fill(self, meta: nn.Module, module: nn.Module, prefix: str, units: Collection[str]) -> None:
+        for table, originals in ((meta._buffers, module._buffers), (vars(meta), vars(module))):
             table.update({name: _on_cpu(value) for name, value in originals.items() if isinstance(value, torch.Tensor)})
-        for name, child in twin._modules.items():
+        for name, child in meta._modules.items():
             if child is not None and prefix + name not in units:
                 self._fill(child, module.get_submodule(name), f"{prefix}{name}.", units)
             elif child is not None:
@@ -83,8 +83,8 @@ class Ghost:
                     inner._forward_hooks.clear()
 
 
-def left_in_argument(name: str) -> Unstageable:
-    return Unstageable(f"{name!r} leaves a result in one of its arguments, where no later stage would find it")
+def left_in_argument(name: str) -> Unsplittable:
+    return Unsplittable(f"{name!r} leaves a result in one of its arguments, where no later stage would find it")
 
 
 def assumed_output(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """A tensor whose data is on another stage.
 
-Whatever is computed from it is absent too, and its values cannot be read. So a stage either computes what the
-whole model computes, or fails: there is no dummy data that could reach a result.
+Whatever is computed from it is a placeholder too, and its values cannot be read. So a stage either computes what
+the whole model computes, or fails: there is no dummy data that could reach a result.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,40 +25,40 @@ _LIKE_OTHER = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _IN_PLACE = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__"})
 
 
-class Unstageable(Exception):
+class Unsplittable(Exception):
     """The forward does something that its stages cannot. The message is a clause that says what."""
 
 
-class ShapesNeeded(Unstageable):
+class ShapesNeeded(Unsplittable):
     """The forward asks for something that only a run with shapes can tell."""
 
 
-class Witness(Protocol):
+class Observer(Protocol):
     """The run that a value belongs to."""
 
     device: torch.device
 
-    def computed(self, operands: Sequence[torch.Tensor], results: Sequence["Absent"]) -> None:
-        """Hear of an operation on absent values."""
+    def computed(self, operands: Sequence[torch.Tensor], results: Sequence["Placeholder"]) -> None:
+        """Hear of an operation on placeholders."""
 
-    def escaped(self, values: Sequence["Absent"], how: str) -> None:
-        """Hear that the data of ``values`` is wanted where no absent tensor can stand for it."""
+    def escaped(self, values: Sequence["Placeholder"], how: str) -> None:
+        """Hear that the data of ``values`` is wanted where no placeholder can stand for it."""
 
 
-class Absent(torch.Tensor):
-    """Stands for a tensor of another stage, and for the real one once that has arrived."""
+class Placeholder(torch.Tensor):
+    """Stands for a tensor of another stage, and for the real one once that has been received."""
 
-    witness: Witness
+    observer: Observer
     origin: str
     """For messages, such as "the output of 'embed'"."""
-    twin: torch.Tensor | None
+    meta: torch.Tensor | None
     """A meta tensor of the same shape and dtype, in a run that tracks shapes."""
-    arrived: torch.Tensor | None
+    received: torch.Tensor | None
 
     @staticmethod
-    def of(witness: Witness, origin: str, twin: torch.Tensor | None) -> "Absent":
-        value = torch.Tensor._make_wrapper_subclass(Absent, (), device=witness.device)
-        value.witness, value.origin, value.twin, value.arrived = witness, origin, twin, None
+    def of(observer: Observer, origin: str, meta: torch.Tensor | None) -> "Placeholder":
+        value = torch.Tensor._make_wrapper_subclass(Placeholder, (), device=observer.device)
+        value.observer, value.origin, value.meta, value.received = observer, origin, meta, None
         return value
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -69,82 +69,82 @@ class Absent(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = with_arrivals((args, kwargs or {}))
-        absent = absent_in((args, kwargs))
-        return _apply(func, args, kwargs, absent) if absent else func(*args, **kwargs)
+        args, kwargs = with_received((args, kwargs or {}))
+        operands = placeholders_in((args, kwargs))
+        return _apply(func, args, kwargs, operands) if operands else func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise Unstageable(f"it hands a tensor of another stage to {func}, out of Python's sight")
+        raise Unsplittable(f"it hands a tensor of another stage to {func}, out of Python's sight")
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def absent_in(tree: Any) -> list[Absent]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Absent)]
+def placeholders_in(tree: Any) -> list[Placeholder]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Placeholder)]
 
 
-def with_arrivals(tree: Any) -> Any:
-    """Replace the absent tensors whose data has arrived. A tree that has none is returned as it is."""
-    if not any(value.arrived is not None for value in absent_in(tree)):
+def with_received(tree: Any) -> Any:
+    """Replace the placeholders whose data has been received. A tree that has none is returned as it is."""
+    if not any(value.received is not None for value in placeholders_in(tree)):
         return tree
-    return tree_map_only(Absent, lambda value: value if value.arrived is None else value.arrived, tree)
+    return tree_map_only(Placeholder, lambda value: value if value.received is None else value.received, tree)
 
 
 def on_meta(leaf: Any) -> Any:
-    if isinstance(leaf, Absent):
-        return leaf.twin
+    if isinstance(leaf, Placeholder):
+        return leaf.meta
     if isinstance(leaf, torch.Tensor):
         return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
     return torch.device("meta") if isinstance(leaf, torch.device) else leaf
 
 
-def _apply(func: Callable[..., Any], args: Any, kwargs: Any, absent: list[Absent]) -> Any:
-    witness, first = absent[0].witness, args[0] if args else None
+def _apply(func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Placeholder]) -> Any:
+    observer, first = operands[0].observer, args[0] if args else None
     is_property = func.__name__ == "__get__"
     name = func.__self__.__name__ if is_property else func.__name__  # type: ignore[attr-defined]
     if name in _PLACE:
-        return func(torch.empty(0, device=witness.device))
+        return func(torch.empty(0, device=observer.device))
     if name in ("cpu", "cuda"):
         return first
-    into_real = isinstance(first, torch.Tensor) and not isinstance(first, Absent)
+    into_real = isinstance(first, torch.Tensor) and not isinstance(first, Placeholder)
     form_only = name in _FACTORIES or (into_real and name in _LIKE_OTHER)
     writes = into_real and (name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")))
     result: Any
-    if any(value.twin is None for value in absent):
+    if any(value.meta is None for value in operands):
         if form_only or writes or name in _FORM | _VALUES or (is_property and name not in ("T", "mT", "data")):
-            raise ShapesNeeded(f"it asks for {name} of {absent[0].origin}")
-        result = Absent.of(witness, absent[0].origin, None)
-    elif name in _FACTORIES and absent_in((args[1:], {k: v for k, v in kwargs.items() if k != "input"})):
-        result = _filled(func, name, args, kwargs, absent)
+            raise ShapesNeeded(f"it asks for {name} of {operands[0].origin}")
+        result = Placeholder.of(observer, operands[0].origin, None)
+    elif name in _FACTORIES and placeholders_in((args[1:], {k: v for k, v in kwargs.items() if k != "input"})):
+        result = _filled(func, name, args, kwargs, operands)
     elif form_only:
         return _call(func, args, kwargs, _zeros)
     elif writes or "out" in kwargs:
-        witness.escaped(absent, "writes, into a tensor that it made itself,")
+        observer.escaped(operands, "writes, into a tensor that it made itself,")
         return first
     else:
-        result = _shaped(func, name, args, kwargs, absent)
-    if absent_in(result) or name == "__setitem__":
-        witness.computed(tensors_in((args, kwargs)), absent_in(result))
+        result = _shaped(func, name, args, kwargs, operands)
+    if placeholders_in(result) or name == "__setitem__":
+        observer.computed(tensors_in((args, kwargs)), placeholders_in(result))
     return result
 
 
-def _filled(func: Callable[..., Any], name: str, args: Any, kwargs: Any, absent: list[Absent]) -> Absent:
-    """A factory that takes more from absent tensors than a form to imitate: its contents, or its size."""
-    witness = absent[0].witness
-    if name not in ("full_like", "new_tensor") and (sizes := absent_in(_size(name, args, kwargs))):
-        witness.escaped(sizes, "reads the values of")
-    return Absent.of(witness, absent[-1].origin, on_meta(_call(func, args, kwargs, _zeros)))
+def _filled(func: Callable[..., Any], name: str, args: Any, kwargs: Any, operands: list[Placeholder]) -> Placeholder:
+    """A factory that takes more from placeholders than a form to imitate: its contents, or its size."""
+    observer = operands[0].observer
+    if name not in ("full_like", "new_tensor") and (sizes := placeholders_in(_size(name, args, kwargs))):
+        observer.escaped(sizes, "reads the values of")
+    return Placeholder.of(observer, operands[-1].origin, on_meta(_call(func, args, kwargs, _zeros)))
 
 
 def _size(name: str, args: Any, kwargs: Any) -> Any:
     return args[1:2] if name == "new_full" else args[1:], kwargs.get("size")
 
 
-def _shaped(func: Callable[..., Any], name: str, args: Any, kwargs: Any, absent: list[Absent]) -> Any:
-    witness, known = absent[0].witness, {id(value.twin): value for value in absent}
+def _shaped(func: Callable[..., Any], name: str, args: Any, kwargs: Any, operands: list[Placeholder]) -> Any:
+    observer, known = operands[0].observer, {id(value.meta): value for value in operands}
     if name == "to":
         args, kwargs = tree_map_only(str, torch.device, (args, kwargs))
     try:
@@ -152,11 +152,11 @@ def _shaped(func: Callable[..., Any], name: str, args: Any, kwargs: Any, absent:
             raise NotImplementedError
         result = _call(func, args, kwargs, on_meta)
     except RuntimeError:  # The result, or its shape, depends on the data. A real mistake is raised again below.
-        witness.escaped(absent, "reads the values of")
+        observer.escaped(operands, "reads the values of")
         result = tree_map(on_meta, _call(func, args, kwargs, _zeros))
 
-    def wrap(twin: torch.Tensor) -> Absent:
-        return known[id(twin)] if id(twin) in known else Absent.of(witness, absent[0].origin, twin)
+    def wrap(meta: torch.Tensor) -> Placeholder:
+        return known[id(meta)] if id(meta) in known else Placeholder.of(observer, operands[0].origin, meta)
 
     return tree_map_only(torch.Tensor, wrap, result) if tensors_in(result) else result
 
@@ -167,6 +167,6 @@ def _call(func: Callable[..., Any], args: Any, kwargs: Any, convert: Callable[[A
 
 
 def _zeros(leaf: Any) -> Any:
-    if not isinstance(leaf, Absent) or leaf.twin is None:
+    if not isinstance(leaf, Placeholder) or leaf.meta is None:
         return leaf
-    return torch.zeros((), dtype=leaf.twin.dtype, device=leaf.witness.device).expand(leaf.twin.shape)
+    return torch.zeros((), dtype=leaf.meta.dtype, device=leaf.observer.device).expand(leaf.meta.shape)

@@ -12,8 +12,8 @@ MISSING: Any = object()
 _TABLES = ("_modules", "_parameters", "_buffers")
 
 
-class Keeper(Protocol):
-    """Decides what happens at the gates. Names are those of the unsplit model."""
+class Handler(Protocol):
+    """Decides what happens at the proxies. Names are those of the unsplit model."""
 
     def call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Answer a call of a unit, or of a module inside one."""
@@ -25,16 +25,16 @@ class Keeper(Protocol):
         """Hear that an attribute of a unit is set from outside it."""
 
 
-class Gate:
+class ModuleProxy:
     """Passes for its module, ``isinstance`` included. It lies outside the module's hooks and wrappers."""
 
-    __slots__ = ("_keeper", "_name", "_target")
-    _keeper: Keeper
+    __slots__ = ("_handler", "_name", "_target")
+    _handler: Handler
     _name: str
     _target: Any
 
-    def __init__(self, keeper: Keeper, name: str, target: nn.Module) -> None:
-        for slot, value in zip(self.__slots__, (keeper, name, target), strict=True):
+    def __init__(self, handler: Handler, name: str, target: nn.Module) -> None:
+        for slot, value in zip(self.__slots__, (handler, name, target), strict=True):
             object.__setattr__(self, slot, value)
 
     @property  # type: ignore[misc]
@@ -42,7 +42,7 @@ class Gate:
         return type(self._target)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._keeper.call(self._name, self._target, args, kwargs)
+        return self._handler.call(self._name, self._target, args, kwargs)
 
     forward = __call__
 
@@ -52,14 +52,14 @@ class Gate:
         if isinstance(member, property) and not isinstance(value, Tensor):
             return member.__get__(self)  # What the property uses is seen too.
         if name in _TABLES:
-            return {key: _through(self._keeper, f"{self._name}.{key}", entry) for key, entry in value.items()}
+            return {key: _through(self._handler, f"{self._name}.{key}", entry) for key, entry in value.items()}
         if isinstance(value, MethodType) and value.__self__ is self._target:
             return MethodType(value.__func__, self)  # What the method then uses is seen too.
-        value = _through(self._keeper, f"{self._name}.{name}", value)
+        value = _through(self._handler, f"{self._name}.{name}", value)
         return getattr(self._target, name) if value is MISSING else value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._keeper.assigned(f"{self._name}.{name}", value)
+        self._handler.assigned(f"{self._name}.{name}", value)
         setattr(self._target, name, value)
 
     def __bool__(self) -> bool:
@@ -79,10 +79,10 @@ class Gate:
 
 
 @contextmanager
-def gated(
-    root: nn.Module, whole: nn.Module, units: Iterable[str], own: Container[str], keeper: Keeper
+def proxied(
+    root: nn.Module, whole: nn.Module, units: Iterable[str], own: Container[str], handler: Handler
 ) -> Iterator[None]:
-    """Put a gate in each unit's place in ``root``: to its ``own`` units, and to those of ``whole`` for the rest."""
+    """Put a proxy in each unit's place in ``root``: to its ``own`` units, and to those of ``whole`` for the rest."""
     leaves: dict[str, set[str]] = {}
     for unit in units:
         path, _, leaf = unit.rpartition(".")
@@ -95,7 +95,7 @@ def gated(
                 entries = {**vars(complete)[table], **{k: v for k, v in vars(parent)[table].items() if v is not None}}
                 for leaf in leaves[path] & entries.keys():
                     name = f"{path}.{leaf}" if path else leaf
-                    entries[leaf] = _through(keeper, name, vars(parent if name in own else complete)[table][leaf])
+                    entries[leaf] = _through(handler, name, vars(parent if name in own else complete)[table][leaf])
                 vars(parent)[table] = entries
         yield
     finally:
@@ -103,5 +103,5 @@ def gated(
             vars(parent)[table] = entries
 
 
-def _through(keeper: Keeper, name: str, value: Any) -> Any:
-    return Gate(keeper, name, value) if isinstance(value, nn.Module) else keeper.attribute(name, value)
+def _through(handler: Handler, name: str, value: Any) -> Any:
+    return ModuleProxy(handler, name, value) if isinstance(value, nn.Module) else handler.attribute(name, value)

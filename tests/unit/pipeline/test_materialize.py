@@ -41,6 +41,7 @@ def test_parameters_stay_the_objects_that_they_were():
     materialize(model, "cpu")
     assert all(old is new and new.is_cpu for old, new in zip(before, model.parameters(), strict=True))
     assert model.head.weight is model.embed.weight
+    assert all(parameter.isnan().all() for parameter in before)
     assert (model.norm.weight.requires_grad, model.norm.weight.note) == (False, "kept")
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from stagewise import LayoutError, plan_stages, split_model
 from stagewise.pipeline.balance import balance
-from stagewise.pipeline.planning import stage_sizes, stage_units
+from stagewise.pipeline.planning import stage_layers, stage_sizes, stage_units
 from tests.unit.pipeline.models import WIDTH, Plain, all_parts
 from tests.unit.pipeline.test_running import TwoStacks, WithPositions
 
@@ -105,3 +105,7 @@ def test_the_split_refuses_another_model_rank_or_kind_of_forward():
         split_model(Plain(), layout, 2)
     with pytest.raises(LayoutError, match="pass 'own' or a callable"):
         split_model(Plain(), layout, 0, forward="auto")
+
+
+def test_the_layers_are_the_entries_of_the_stack():
+    assert stage_layers(Plain(layers=2)) == ["blocks.0", "blocks.1"]

@@ -1,4 +1,4 @@
-"""Stages replay the code before their first module. What they cannot repeat there must not reach a result."""
+"""Every stage runs the code before its first module. What it cannot repeat there must not reach a result."""
 
 import pytest
 import torch

@@ -15,7 +15,7 @@ Global = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Footprint:
+class CodeUse:
     """Attributes are known by their last name alone, whichever object they belong to."""
 
     assigned: frozenset[str]
@@ -23,13 +23,13 @@ class Footprint:
     variables: frozenset[Global]
 
 
-def footprint(modules: Iterable[nn.Module]) -> Footprint:
+def scan_code(modules: Iterable[nn.Module]) -> CodeUse:
     """That of the modules' forwards, and of the methods and functions that those name."""
     return _scan(frozenset(base for module in modules for base in type(module).__mro__) - {nn.Module, object})
 
 
 @lru_cache(maxsize=256)
-def _scan(classes: frozenset[type]) -> Footprint:
+def _scan(classes: frozenset[type]) -> CodeUse:
     assigned: set[str] = set()
     mentioned: set[str] = set()
     variables: set[Global] = set()
@@ -49,7 +49,7 @@ def _scan(classes: frozenset[type]) -> Footprint:
             elif step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL") and step.argval in function.__globals__:
                 variables.add((function.__globals__.get("__name__", ""), step.argval))
                 pending.append(function.__globals__[step.argval])
-    return Footprint(frozenset(assigned), frozenset(mentioned), frozenset(variables))
+    return CodeUse(frozenset(assigned), frozenset(mentioned), frozenset(variables))
 
 
 def _function_in(member: Any) -> FunctionType | None:

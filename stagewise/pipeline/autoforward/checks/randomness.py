@@ -9,22 +9,22 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from stagewise.pipeline.autoforward.placeholder import Absent, absent_in, on_meta, tensors_in
+from stagewise.pipeline.autoforward.placeholder import Placeholder, on_meta, placeholders_in, tensors_in
 
 # The arguments by which dropout, attention and recurrent operators are told to draw nothing.
 _SWITCHES = frozenset({"train", "training", "p", "dropout", "dropout_p"})
 _AGAINST_ZERO = {"lt": False, "__lt__": False, "ge": True, "__ge__": True}
 
 
-class Draws(TorchFunctionMode):
-    """While ``is_hiding``, whatever a random operator returns or fills is replaced by an absent tensor."""
+class RandomnessGuard(TorchFunctionMode):
+    """While ``is_hiding``, whatever a random operator returns or fills is replaced by a placeholder."""
 
-    def __init__(self, stand_in: Callable[[torch.Tensor], Absent]) -> None:
+    def __init__(self, stand_in: Callable[[torch.Tensor], Placeholder]) -> None:
         super().__init__()
         self.is_hiding = True
         self._stand_in = stand_in
         self._is_paused = False
-        self._filled: list[tuple[torch.Tensor, Absent]] = []
+        self._filled: list[tuple[torch.Tensor, Placeholder]] = []
         self._last_uniform: Any = None
 
     @contextmanager
@@ -56,7 +56,7 @@ class Draws(TorchFunctionMode):
         # Layer drop tests ``torch.rand(()) < rate`` even at a rate of zero, where every stage gets the same answer.
         if name in _AGAINST_ZERO and args[0] is self._last_uniform and _is_zero(args[-1]):
             return torch.full(args[0].shape, _AGAINST_ZERO[name])
-        if absent_in((args, kwargs)):
+        if placeholders_in((args, kwargs)):
             return func(*args, **kwargs)
         with _Operators() as operators:
             result = func(*args, **kwargs)
@@ -66,7 +66,7 @@ class Draws(TorchFunctionMode):
             self._last_uniform = result if name == "rand" else None
         return result
 
-    def _hide_drawn(self, tensor: torch.Tensor, operands: list[torch.Tensor]) -> Absent:
+    def _hide_drawn(self, tensor: torch.Tensor, operands: list[torch.Tensor]) -> Placeholder:
         value = self._stand_in(on_meta(tensor))
         if any(_share_memory(tensor, operand) for operand in operands):
             self._filled.append((tensor, value))
@@ -78,12 +78,12 @@ class Draws(TorchFunctionMode):
         filled, value = fill
         if tensor is filled:
             return value
-        view = Absent.of(value.witness, value.origin, on_meta(tensor))
-        value.witness.computed([value], [view])
+        view = Placeholder.of(value.observer, value.origin, on_meta(tensor))
+        value.observer.computed([value], [view])
         return view
 
-    def _fill_of(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Absent] | None:
-        if isinstance(tensor, Absent):
+    def _fill_of(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Placeholder] | None:
+        if isinstance(tensor, Placeholder):
             return None
         return next((fill for fill in self._filled if _share_memory(tensor, fill[0])), None)
 

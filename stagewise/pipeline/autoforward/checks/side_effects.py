@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagewise.pipeline.autoforward.checks.bytecode import Global, footprint
-from stagewise.pipeline.autoforward.placeholder import PLAIN, Absent, Unstageable
+from stagewise.pipeline.autoforward.checks.bytecode import Global, scan_code
+from stagewise.pipeline.autoforward.placeholder import PLAIN, Placeholder, Unsplittable
 from stagewise.pipeline.structure import MODULE_INTERNALS
 
-_NOT_ENTERED = (*PLAIN, type, nn.Module, Absent, ModuleType, FunctionType, MethodType)
+_NOT_ENTERED = (*PLAIN, type, nn.Module, Placeholder, ModuleType, FunctionType, MethodType)
 _DEPTH = 5
 
 
@@ -59,11 +59,11 @@ class Watch:
         yield
         for name, (value, before) in attributes.items():
             if before.changed() or not _same([value], [self._attribute(module, name)]):
-                raise Unstageable(f"{self.unit!r} changes {name!r}, which the other stages use and would not see")
+                raise Unsplittable(f"{self.unit!r} changes {name!r}, which the other stages use and would not see")
         for variable, before in variables.items():
             # Tensors only: loggers and registries change as they are used.
             if Snapshot([_variable(variable)]).tensors() - before.tensors():
-                raise Unstageable(
+                raise Unsplittable(
                     f"{self.unit!r} leaves a tensor in the global {variable[1]!r}, where no later stage would find it"
                 )
 
@@ -80,7 +80,7 @@ def find_watches(model: nn.Module, stage_of_unit: Mapping[str, int], read: Colle
     units = {name: unit for name, unit in held.items() if isinstance(unit, nn.Module)}
     inside = {inner for unit in units.values() for inner in unit.modules()}
     parents = [module for module in model.modules() if module not in inside]
-    around = footprint(parents)
+    around = scan_code(parents)
     shared = Snapshot(v for parent in parents for name, v in _attributes(parent).items() if name in around.mentioned)
     variables = Snapshot(map(_variable, around.variables))
     last, watches = max(stage_of_unit.values()), {}
@@ -89,7 +89,7 @@ def find_watches(model: nn.Module, stage_of_unit: Mapping[str, int], read: Colle
         used: list[Global] = []
         if stage_of_unit[name] < last:
             attributes.update(_names_of(shared, unit, name))
-            used = sorted(v for v in footprint(unit.modules()).variables if _variable(v) in variables)
+            used = sorted(v for v in scan_code(unit.modules()).variables if _variable(v) in variables)
         if attributes or used:
             watches[name] = Watch(name, sorted(attributes), used)
     return watches

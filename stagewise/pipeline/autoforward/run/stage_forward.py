@@ -13,40 +13,40 @@ from torch.utils._pytree import tree_map_only
 
 from stagewise.errors import LayoutError
 from stagewise.pipeline.autoforward.calling_convention import Convention, adapt, as_tensors
-from stagewise.pipeline.autoforward.checks.randomness import Draws
+from stagewise.pipeline.autoforward.checks.randomness import RandomnessGuard
 from stagewise.pipeline.autoforward.checks.side_effects import Snapshot
-from stagewise.pipeline.autoforward.meta_copy import Ghost, assumed_attribute, assumed_output, left_in_argument
+from stagewise.pipeline.autoforward.meta_copy import MetaCopy, assumed_attribute, assumed_output, left_in_argument
 from stagewise.pipeline.autoforward.placeholder import (
-    Absent,
-    Unstageable,
-    absent_in,
+    Placeholder,
+    Unsplittable,
     on_meta,
+    placeholders_in,
     tensors_in,
-    with_arrivals,
+    with_received,
 )
-from stagewise.pipeline.autoforward.proxies import gated
+from stagewise.pipeline.autoforward.proxies import proxied
 from stagewise.pipeline.autoforward.run.activations import Shape, pack, unpack
-from stagewise.pipeline.autoforward.trace.boundaries import Cut, Side
-from stagewise.pipeline.autoforward.trace.forward_plan import Script, refusal
+from stagewise.pipeline.autoforward.trace.boundaries import Boundary, Side
+from stagewise.pipeline.autoforward.trace.forward_plan import ForwardPlan, refusal
 from stagewise.pipeline.autoforward.trace.tracing import slots
 from stagewise.pipeline.units import unit_around
 
 
 class StageForward:
-    """Takes the place of ``part.forward``: runs the model's own forward from one cut to the next."""
+    """Takes the place of ``part.forward``: runs the model's own forward from one boundary to the next."""
 
-    def __init__(self, part: nn.Module, index: int, script: Script, ghost: Ghost) -> None:
+    def __init__(self, part: nn.Module, index: int, plan: ForwardPlan, meta_copy: MetaCopy) -> None:
         adapt(part)
-        self.part, self.index, self.script, self.ghost = part, index, script, ghost
-        self.entry = script.cuts[index - 1] if index else None
-        self.exit = script.cuts[index] if index < len(script.cuts) else None
-        self._own = {unit for unit, stage in script.stage_of_unit.items() if stage == index}
+        self.part, self.index, self.plan, self.meta_copy = part, index, plan, meta_copy
+        self.entry = plan.boundaries[index - 1] if index else None
+        self.exit = plan.boundaries[index] if index < len(plan.boundaries) else None
+        self._own = {unit for unit, stage in plan.stage_of_unit.items() if stage == index}
         self._own_forward = vars(part).get("forward")
         self._convention = Convention.of(part.forward)
         self._casts: dict[torch.dtype, torch.dtype] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Dynamo cannot trace the gates. Layers that were compiled one by one stay compiled.
+        # Dynamo cannot trace the proxies. Layers that were compiled one by one stay compiled.
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         return run(args, kwargs)
 
@@ -55,14 +55,14 @@ class StageForward:
             keywords = self._convention.keywords(kwargs)
             run, first = self._begin(args, kwargs) if self.entry is None else self._resume(self.entry, args)
             try:
-                with gated(self.part, self.ghost.model, self.script.stage_of_unit, self._own, run):
+                with proxied(self.part, self.meta_copy.model, self.plan.stage_of_unit, self._own, run):
                     forward = self._own_forward or type(self.part).forward.__get__(self.part)
-                    with run.draws if self.entry else nullcontext():
+                    with run.randomness if self.entry else nullcontext():
                         result = forward(first, **keywords)
                     return run.finish(as_tensors(result))
             except _Leave as leave:
-                return pack(leave.cut, leave.crossing, self.script.example, run.input_shape)
-        except Unstageable as reason:
+                return pack(leave.boundary, leave.crossing, self.plan.example, run.input_shape)
+        except Unsplittable as reason:
             raise refusal(f"Stage {self.index} of {type(self.part).__name__} cannot run this call", reason) from reason
 
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["_Run", Any]:
@@ -77,36 +77,36 @@ class StageForward:
         shape, device = (tuple(tensors[0].shape), tensors[0].device) if tensors else (None, torch.device("cpu"))
         return _Run(self, device, shape, None), given[0]
 
-    def _resume(self, cut: Cut, args: tuple[Any, ...]) -> tuple["_Run", Any]:
-        received, shape = unpack(cut, args, self.script.example)
+    def _resume(self, boundary: Boundary, args: tuple[Any, ...]) -> tuple["_Run", Any]:
+        received, shape = unpack(boundary, args, self.plan.example)
         run = _Run(self, received[0].device, shape, received)
-        if self.script.example is None or shape is None:
-            return run, Absent.of(run, "the input", None)
-        self._follow_cast(cut, received[0])
-        dtype = self._casts.get(self.script.example.dtype, self.script.example.dtype)
-        return run, Absent.of(run, "the input", torch.empty(shape, dtype=dtype, device="meta"))
+        if self.plan.example is None or shape is None:
+            return run, Placeholder.of(run, "the input", None)
+        self._follow_cast(boundary, received[0])
+        dtype = self._casts.get(self.plan.example.dtype, self.plan.example.dtype)
+        return run, Placeholder.of(run, "the input", torch.empty(shape, dtype=dtype, device="meta"))
 
-    def _follow_cast(self, cut: Cut, activation: torch.Tensor) -> None:
+    def _follow_cast(self, boundary: Boundary, activation: torch.Tensor) -> None:
         """After ``part.to(dtype)``, or under FSDP's mixed precision, masks and rotations must take the new dtype."""
-        rehearsed = cut.twins[0]
-        if rehearsed is None or not rehearsed.is_floating_point() or torch.is_autocast_enabled(activation.device.type):
+        traced = boundary.metas[0]
+        if traced is None or not traced.is_floating_point() or torch.is_autocast_enabled(activation.device.type):
             return
-        current = self._casts.get(rehearsed.dtype, rehearsed.dtype)
+        current = self._casts.get(traced.dtype, traced.dtype)
         if activation.dtype != current:
-            self.ghost.cast(current, activation.dtype)
-            self._casts[rehearsed.dtype] = activation.dtype
+            self.meta_copy.cast(current, activation.dtype)
+            self._casts[traced.dtype] = activation.dtype
 
 
 @dataclass
 class _Leave(BaseException):
-    """Ends the forward at the next stage's cut. It is no ``Exception``, so that the model's code cannot catch it."""
+    """Ends the forward at the next stage's boundary. It is no ``Exception``, so the model cannot catch it."""
 
-    cut: Cut
+    boundary: Boundary
     crossing: Sequence[torch.Tensor]
 
 
 class _Run:
-    """One microbatch on its way through the gates: before the stage's entry, then inside the stage."""
+    """One microbatch on its way through the proxies: before the stage's entry, then inside the stage."""
 
     def __init__(
         self,
@@ -116,55 +116,55 @@ class _Run:
         received: Sequence[torch.Tensor] | None,
     ) -> None:
         self.device, self.input_shape = device, input_shape
-        self._stage, self._script = stage, stage.script
+        self._stage, self._plan = stage, stage.plan
         self._waiting = received
         self._calls: Counter[str] = Counter()
-        own = [unit for unit in self._script.watches if self._script.stage_of(unit) == stage.index]
-        self._watched = {unit: stage.part.get_submodule(unit) for unit in own}  # Before gates take their places.
+        own = [unit for unit in self._plan.watches if self._plan.stage_of(unit) == stage.index]
+        self._watched = {unit: stage.part.get_submodule(unit) for unit in own}  # Before they are proxied.
         # A weak reference: the run holds activations, which must not wait for the collector of cycles.
-        witness = weakref.ref(self)
-        self.draws = Draws(lambda twin: Absent.of(cast(_Run, witness()), "a random draw", twin))
+        observer = weakref.ref(self)
+        self.randomness = RandomnessGuard(lambda meta: Placeholder.of(cast(_Run, observer()), "a random draw", meta))
 
     def call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.draws.paused():
-            return self._call(name, module, *self.draws.hidden((args, kwargs)))
+        with self.randomness.paused():
+            return self._call(name, module, *self.randomness.hidden((args, kwargs)))
 
     def _call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._cross(name, "inputs", args, kwargs)
-        is_own = self._script.stage_of(name) == self._stage.index
+        is_own = self._plan.stage_of(name) == self._stage.index
         if is_own == (self._waiting is not None):
-            raise Unstageable(f"it calls {name!r} at another point than it did when the model was split")
-        output = (self._compute if is_own else self._pretend)(name, module, args, kwargs)
+            raise Unsplittable(f"it calls {name!r} at another point than it did when the model was split")
+        output = (self._compute if is_own else self._skip)(name, module, args, kwargs)
         self._cross(name, "outputs", [output], {})
         self._calls[name] += 1
-        return with_arrivals(output)
+        return with_received(output)
 
     def attribute(self, name: str, value: Any) -> Any:
         if name.endswith(".training"):
             return self._stage.part.training
-        if self._script.stage_of(name) == self._stage.index:
+        if self._plan.stage_of(name) == self._stage.index:
             return value
         if not tensors_in(value):
-            if self._stage.ghost.may_assign(name):
-                return Absent.of(self, repr(name), assumed_attribute())
-            if name not in self._script.constants and self._stage.ghost.may_fill(name, value):
-                raise Unstageable(f"it looks at {name!r}, which a call on another stage may have changed")
+            if self._stage.meta_copy.may_assign(name):
+                return Placeholder.of(self, repr(name), assumed_attribute())
+            if name not in self._plan.constants and self._stage.meta_copy.may_fill(name, value):
+                raise Unsplittable(f"it looks at {name!r}, which a call on another stage may have changed")
             return value
-        return tree_map_only(torch.Tensor, lambda tensor: Absent.of(self, repr(name), on_meta(tensor)), value)
+        return tree_map_only(torch.Tensor, lambda tensor: Placeholder.of(self, repr(name), on_meta(tensor)), value)
 
     def assigned(self, name: str, value: Any) -> None:
-        """Every stage that replays this sets its own copy."""
+        """Every stage that runs this code sets its own copy."""
 
-    def computed(self, operands: Sequence[torch.Tensor], results: Sequence[Absent]) -> None:
+    def computed(self, operands: Sequence[torch.Tensor], results: Sequence[Placeholder]) -> None:
         """Harmless in itself: the results are checked where they would count."""
 
-    def escaped(self, values: Sequence[Absent], how: str) -> None:
-        raise Unstageable(f"it {how} {values[0].origin}, which is on another stage")
+    def escaped(self, values: Sequence[Placeholder], how: str) -> None:
+        raise Unsplittable(f"it {how} {values[0].origin}, which is on another stage")
 
     def finish(self, result: Any) -> Any:
         if self._stage.exit is not None or self._waiting is not None:
-            raise Unstageable("it returns without the calls that it made when the model was split")
-        return _present(self.draws.hidden(result), "its result")
+            raise Unsplittable("it returns without the calls that it made when the model was split")
+        return _present(self.randomness.hidden(result), "its result")
 
     def _compute(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [*args, *kwargs.values()]
@@ -174,45 +174,49 @@ class _Run:
         pairs = zip(given, [*args, *kwargs.values()], strict=True)
         before = Snapshot([new for old, new in pairs if self._stage.exit is not None or new is not old])
         unit = unit_around(name, self._watched)
-        with self._script.watches[unit].over(self._watched[unit]) if unit else nullcontext():
+        with self._plan.watches[unit].over(self._watched[unit]) if unit else nullcontext():
             output = module(*args, **kwargs)
         if changed := before.changed():
-            flowing = self._script.flowing.get(name, ())
-            passed_on = Snapshot([output, *(value for slot, value in slots(args, kwargs).items() if slot in flowing)])
+            sent_inputs = self._plan.sent_inputs.get(name, ())
+            passed_on = Snapshot(
+                [output, *(value for slot, value in slots(args, kwargs).items() if slot in sent_inputs)]
+            )
             if not all(value in passed_on for value in changed):
                 raise left_in_argument(name)
-        if name in self._script.assumed:
-            self._script.confirm(name, tensors_in((args, kwargs)), output)
+        if name in self._plan.assumed:
+            self._plan.confirm(name, tensors_in((args, kwargs)), output)
         return output
 
-    def _pretend(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _skip(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         origin = f"the output of {name!r}"
-        if self._script.example is None:
-            return Absent.of(self, origin, None)
-        if name in self._script.assumed:
-            return Absent.of(self, origin, assumed_output(args, kwargs))
-        twins = self._stage.ghost.predict(name, module, args, kwargs)
-        return tree_map_only(torch.Tensor, lambda twin: Absent.of(self, origin, on_meta(twin)), twins)
+        if self._plan.example is None:
+            return Placeholder.of(self, origin, None)
+        if name in self._plan.assumed:
+            return Placeholder.of(self, origin, assumed_output(args, kwargs))
+        metas = self._stage.meta_copy.predict(name, module, args, kwargs)
+        return tree_map_only(torch.Tensor, lambda meta: Placeholder.of(self, origin, on_meta(meta)), metas)
 
     def _cross(self, name: str, side: Side, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Enter or leave the stage, if one of its cuts lies here."""
-        cut = self._stage.exit if self._waiting is None else self._stage.entry
-        if cut is None or (cut.module, cut.occurrence, cut.side) != (name, self._calls[name], side):
+        """Enter or leave the stage, if one of its boundaries lies here."""
+        boundary = self._stage.exit if self._waiting is None else self._stage.entry
+        if boundary is None or (boundary.module, boundary.occurrence, boundary.side) != (name, self._calls[name], side):
             return
         found = slots(args, kwargs)
-        if not all(slot in found for slot in cut.slots):
-            raise Unstageable(f"the {side} of {name!r} are not those that it had when the model was split")
+        if not all(slot in found for slot in boundary.slots):
+            raise Unsplittable(f"the {side} of {name!r} are not those that it had when the model was split")
         if self._waiting is None:
-            raise _Leave(cut, [_present(found[slot], "the next stage") for slot in cut.slots])
-        for slot, tensor in zip(cut.slots, self._waiting, strict=True):
-            if not isinstance(value := found[slot], Absent) or (value.twin is not None and value.shape != tensor.shape):
-                raise Unstageable(f"it received a tensor of shape {tuple(tensor.shape)} that does not fit {name!r}")
+            raise _Leave(boundary, [_present(found[slot], "the next stage") for slot in boundary.slots])
+        for slot, tensor in zip(boundary.slots, self._waiting, strict=True):
+            if not isinstance(value := found[slot], Placeholder) or (
+                value.meta is not None and value.shape != tensor.shape
+            ):
+                raise Unsplittable(f"it received a tensor of shape {tuple(tensor.shape)} that does not fit {name!r}")
             # What arrives is a leaf, which autograd would not let the model change in place.
-            value.arrived = tensor.clone() if tensor.requires_grad else tensor
-        self._waiting, self.draws.is_hiding = None, False
+            value.received = tensor.clone() if tensor.requires_grad else tensor
+        self._waiting, self.randomness.is_hiding = None, False
 
 
 def _present(tree: Any, user: str) -> Any:
-    if absent := absent_in(tree := with_arrivals(tree)):
-        raise Unstageable(f"{user} needs {absent[0].origin}, which is on another stage")
+    if placeholders := placeholders_in(tree := with_received(tree)):
+        raise Unsplittable(f"{user} needs {placeholders[0].origin}, which is on another stage")
     return tree

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from stagewise.pipeline.autoforward.placeholder import Unstageable
+from stagewise.pipeline.autoforward.placeholder import Unsplittable
 
 Slot = tuple[int | str, int]
 """Where a tensor is in a call: the argument's position or keyword, and its place among that argument's tensors."""
@@ -22,7 +22,7 @@ class Value:
     origin: str
     born: int
     """The index of the event that made it; -1 for the model's input."""
-    twin: torch.Tensor | None = None
+    meta: torch.Tensor | None = None
     """A meta tensor of its shape and dtype, if those are known."""
     weight: str | None = None
     """Its name, if a unit holds it."""
@@ -40,7 +40,7 @@ class Event:
     outputs: Mapping[Slot, int] = field(default_factory=dict)
     escape: str | None = None
     """What is done here, if it needs the values themselves."""
-    is_sealed: bool = False
+    in_autograd_function: bool = False
     """Inside an ``autograd.Function``, from which no gradient would find its way to another stage."""
 
 
@@ -64,7 +64,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Boundary:
     """A boundary: it lies just before or just after one call, and some of that call's tensors cross it."""
 
     module: str
@@ -72,57 +72,57 @@ class Cut:
     """How often that module has been called before."""
     side: Side
     slots: tuple[Slot, ...]
-    twins: tuple[torch.Tensor | None, ...]
+    metas: tuple[torch.Tensor | None, ...]
 
 
-def find_cuts(trace: Trace, stage_of: Callable[[str], int], count: int) -> list[Cut]:
-    """Return the ``count - 1`` boundaries, or raise ``Unstageable`` with the reason why there is none."""
+def find_boundaries(trace: Trace, stage_of: Callable[[str], int], count: int) -> list[Boundary]:
+    """Return the ``count - 1`` boundaries, or raise ``Unsplittable`` with the reason why there is none."""
     stages = [stage_of(name) for _, name in trace.calls]
     if idle := sorted(set(range(count)) - set(stages)):
-        raise Unstageable(f"it calls no module of stage {idle[0]}")
-    cuts = []
+        raise Unsplittable(f"it calls no module of stage {idle[0]}")
+    boundaries = []
     for ((before, earlier), stage), ((after, later), following) in pairwise(zip(trace.calls, stages, strict=True)):
         if following < stage:
-            raise Unstageable(f"it calls {later!r} of stage {following} after {earlier!r} of stage {stage}")
+            raise Unsplittable(f"it calls {later!r} of stage {following} after {earlier!r} of stage {stage}")
         if following > stage:
-            cuts.append((before, after, stage))
-    return [_cut_between(trace, before, after, stage, stage_of) for before, after, stage in cuts]
+            boundaries.append((before, after, stage))
+    return [_boundary_between(trace, before, after, stage, stage_of) for before, after, stage in boundaries]
 
 
-def _cut_between(trace: Trace, before: int, after: int, stage: int, stage_of: Callable[[str], int]) -> Cut:
+def _boundary_between(trace: Trace, before: int, after: int, stage: int, stage_of: Callable[[str], int]) -> Boundary:
     """The code between two stages' calls runs on the earlier stage if it can, and otherwise on the later."""
     try:
-        return _cut_at(trace, after, "inputs", stage, stage_of)
-    except Unstageable as first:
+        return _boundary_at(trace, after, "inputs", stage, stage_of)
+    except Unsplittable as first:
         try:
-            return _cut_at(trace, before, "outputs", stage, stage_of)
-        except Unstageable:
+            return _boundary_at(trace, before, "outputs", stage, stage_of)
+        except Unsplittable:
             raise first from None
 
 
-def _cut_at(trace: Trace, call: int, side: Side, stage: int, stage_of: Callable[[str], int]) -> Cut:
+def _boundary_at(trace: Trace, call: int, side: Side, stage: int, stage_of: Callable[[str], int]) -> Boundary:
     event = trace.events[call]
     start = call if side == "inputs" else call + 1  # The next stage's first event.
-    if event.is_sealed:
-        raise Unstageable(f"it calls {event.module!r} under reentrant checkpointing; use use_reentrant=False")
+    if event.in_autograd_function:
+        raise Unsplittable(f"it calls {event.module!r} under reentrant checkpointing; use use_reentrant=False")
     for time, weight in trace.weight_uses:
         if (time < start) != (stage_of(weight) <= stage):
-            raise Unstageable(f"it uses {weight!r} of stage {stage_of(weight)} directly, in code of another stage")
+            raise Unsplittable(f"it uses {weight!r} of stage {stage_of(weight)} directly, in code of another stage")
     if escape := next((earlier.escape for earlier in trace.events[:start] if earlier.escape), None):
-        raise Unstageable(f"it {escape} before stage {stage + 1} begins, and that stage cannot repeat this")
+        raise Unsplittable(f"it {escape} before stage {stage + 1} begins, and that stage cannot repeat this")
     live = [
         index
         for index, time in trace.last_use.items()
         if trace.values[index].born < start <= time and trace.values[index].weight is None
     ]
     if not live:
-        raise Unstageable(f"stage {stage + 1} uses nothing that stage {stage} computes")
+        raise Unsplittable(f"stage {stage + 1} uses nothing that stage {stage} computes")
     slot_of = {index: slot for slot, index in getattr(event, side).items() if not trace.values[index].is_random}
-    if stranded := [trace.values[index].origin for index in live if index not in slot_of]:
-        raise Unstageable(
-            f"{stranded[0]} is used after stage {stage}, but is not passed to {event.module!r} (a skip connection)"
+    if not_passed := [trace.values[index].origin for index in live if index not in slot_of]:
+        raise Unsplittable(
+            f"{not_passed[0]} is used after stage {stage}, but is not passed to {event.module!r} (a skip connection)"
         )
     crossing = [index for index in slot_of if index in live]
     earlier_calls = sum(time < call and name == event.module for time, name in trace.calls)
-    slots, twins = tuple(slot_of[i] for i in crossing), tuple(trace.values[i].twin for i in crossing)
-    return Cut(str(event.module), earlier_calls, side, slots, twins)
+    slots, metas = tuple(slot_of[i] for i in crossing), tuple(trace.values[i].meta for i in crossing)
+    return Boundary(str(event.module), earlier_calls, side, slots, metas)

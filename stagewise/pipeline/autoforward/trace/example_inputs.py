@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from stagewise.errors import LayoutError
 from stagewise.pipeline.autoforward.calling_convention import Convention
-from stagewise.pipeline.autoforward.placeholder import ShapesNeeded, Unstageable
+from stagewise.pipeline.autoforward.placeholder import ShapesNeeded, Unsplittable
 from stagewise.pipeline.autoforward.trace.boundaries import Trace
-from stagewise.pipeline.autoforward.trace.tracing import Rehearsal, rehearse
+from stagewise.pipeline.autoforward.trace.tracing import TracedForward, trace_forward
 from stagewise.pipeline.units import has_forward
 
 Example = torch.Tensor | Mapping[str, Any]
@@ -26,8 +26,8 @@ class NoForward(Exception):
     """The model only holds modules: it cannot be called, split or not."""
 
 
-def probe(model: nn.Module, units: Collection[str], example: Example | None) -> Rehearsal:
-    """Rehearse the forward in the way that suits its stages best.
+def best_trace(model: nn.Module, units: Collection[str], example: Example | None) -> TracedForward:
+    """Trace the forward in the way that suits its stages best.
 
     That is without shapes if the forward asks for none, since the stages then serve inputs of any form. A run
     with shapes is still tried, as only that can see a module return something other than one tensor.
@@ -46,18 +46,18 @@ def probe(model: nn.Module, units: Collection[str], example: Example | None) -> 
 
 def quick_trace(model: nn.Module, units: Collection[str]) -> Trace | None:
     """The cheapest trace that can be had, if any."""
-    with suppress(NoForward, Unstageable):
+    with suppress(NoForward, Unsplittable):
         return (_without_shapes(model, units) or _with_guesses(model, units)).trace
     return None
 
 
-def _without_shapes(model: nn.Module, units: Collection[str]) -> Rehearsal | None:
+def _without_shapes(model: nn.Module, units: Collection[str]) -> TracedForward | None:
     with suppress(ShapesNeeded):
         return _attempt(model, units, None, {})
     return None
 
 
-def _with_example(model: nn.Module, units: Collection[str], example: Example) -> Rehearsal:
+def _with_example(model: nn.Module, units: Collection[str], example: Example) -> TracedForward:
     name = Convention.of(model.forward).input_name
     keywords = dict(example) if isinstance(example, Mapping) else {}
     first = keywords.pop(name, None) if isinstance(example, Mapping) else example  # type: ignore[arg-type]
@@ -68,7 +68,7 @@ def _with_example(model: nn.Module, units: Collection[str], example: Example) ->
     return _attempt(model, units, first, tree_map_only(torch.Tensor, torch.Tensor.cpu, keywords))
 
 
-def _with_guesses(model: nn.Module, units: Collection[str]) -> Rehearsal:
+def _with_guesses(model: nn.Module, units: Collection[str]) -> TracedForward:
     failures = []
     for guess in islice(_guesses(model), _MOST_GUESSES):
         try:
@@ -80,12 +80,12 @@ def _with_guesses(model: nn.Module, units: Collection[str]) -> Rehearsal:
 
 def _attempt(
     model: nn.Module, units: Collection[str], example: torch.Tensor | None, keywords: Mapping[str, Any]
-) -> Rehearsal:
+) -> TracedForward:
     if not has_forward(model):
         raise NoForward
     try:
-        return rehearse(model, units, example, keywords)
-    except Unstageable:
+        return trace_forward(model, units, example, keywords)
+    except Unsplittable:
         raise
     except Exception as error:  # The model's own code may fail in any way on an input that does not suit it.
         if isinstance(error, NotImplementedError) and 'missing the required "forward"' in str(error):

@@ -9,23 +9,23 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from stagewise.pipeline.autoforward.calling_convention import Convention, adapt, as_tensors
-from stagewise.pipeline.autoforward.checks.randomness import Draws
-from stagewise.pipeline.autoforward.meta_copy import Ghost, assumed_attribute, assumed_output
+from stagewise.pipeline.autoforward.checks.randomness import RandomnessGuard
+from stagewise.pipeline.autoforward.meta_copy import MetaCopy, assumed_attribute, assumed_output
 from stagewise.pipeline.autoforward.placeholder import (
     PLAIN,
-    Absent,
+    Placeholder,
     ShapesNeeded,
-    Unstageable,
-    absent_in,
+    Unsplittable,
     on_meta,
+    placeholders_in,
     tensors_in,
 )
-from stagewise.pipeline.autoforward.proxies import MISSING, gated
+from stagewise.pipeline.autoforward.proxies import MISSING, proxied
 from stagewise.pipeline.autoforward.trace.boundaries import Event, Slot, Trace, Value
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class TracedForward:
     trace: Trace
     example: torch.Tensor | None
     """The input, on the meta device; ``None`` after a run without shapes."""
@@ -37,28 +37,26 @@ class Rehearsal:
     """The units' attributes that the forward takes for constants, each with the module called last before that."""
 
 
-def rehearse(
+def trace_forward(
     model: nn.Module, units: Collection[str], example: torch.Tensor | None, keywords: Mapping[str, Any]
-) -> Rehearsal:
+) -> TracedForward:
     """Trace a weightless copy of ``model``. With no ``example``, not even shapes are known and no unit is run."""
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        ghost = Ghost(model, units)
-        adapt(ghost.model)
-        recorder = _Recorder(ghost, shaped=example is not None)
-        convention = Convention.of(ghost.model.forward)
+        meta_copy = MetaCopy(model, units)
+        adapt(meta_copy.model)
+        tracer = _Tracer(meta_copy, shaped=example is not None)
+        convention = Convention.of(meta_copy.model.forward)
         keywords = convention.keywords({**dict.fromkeys(convention.required), **keywords})
-        before = _shared_buffers(ghost.model)
-        with gated(ghost.model, ghost.model, units, (), recorder), recorder.draws:
-            result = as_tensors(ghost.model.forward(recorder.new("the input", on_meta(example), born=-1), **keywords))
+        before = _shared_buffers(meta_copy.model)
+        with proxied(meta_copy.model, meta_copy.model, units, (), tracer), tracer.randomness:
+            result = as_tensors(meta_copy.model.forward(tracer.new("the input", on_meta(example), born=-1), **keywords))
         returned = tensors_in(vars(result) if hasattr(result, "__dataclass_fields__") else result)
-        recorder.computed(recorder.draws.hidden(returned), [])
-        for name, (buffer, version) in _shared_buffers(ghost.model).items():
+        tracer.computed(tracer.randomness.hidden(returned), [])
+        for name, (buffer, version) in _shared_buffers(meta_copy.model).items():
             if name in before and (buffer is not before[name][0] or version != before[name][1]):
-                raise Unstageable(f"it changes the buffer {name!r}, of which every stage has a copy")
-    trace = Trace(recorder.values, recorder.events)
-    return Rehearsal(
-        trace, on_meta(example), frozenset(recorder.assumed), recorder.is_simple, frozenset(recorder.reads)
-    )
+                raise Unsplittable(f"it changes the buffer {name!r}, of which every stage has a copy")
+    trace = Trace(tracer.values, tracer.events)
+    return TracedForward(trace, on_meta(example), frozenset(tracer.assumed), tracer.is_simple, frozenset(tracer.reads))
 
 
 def slots(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Slot, torch.Tensor]:
@@ -66,49 +64,49 @@ def slots(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Slot, torch.Te
     return {(key, place): tensor for key, value in arguments for place, tensor in enumerate(tensors_in(value))}
 
 
-class _Recorder:
-    """The witness of every absent value and the keeper of every gate: to it, all units are elsewhere."""
+class _Tracer:
+    """Observes every placeholder and handles every proxy: in a trace, all units count as another stage's."""
 
-    def __init__(self, ghost: Ghost, shaped: bool) -> None:
+    def __init__(self, meta_copy: MetaCopy, shaped: bool) -> None:
         self.device = torch.device("cpu")
         self.values: list[Value] = []
         self.events: list[Event] = []
         self.assumed: set[str] = set()
         self.is_simple = True
         self.reads: set[tuple[str, str | None]] = set()
-        self.draws = Draws(self._drawn)
+        self.randomness = RandomnessGuard(self._drawn)
         self._last_called: str | None = None
-        self._ghost, self._shaped = ghost, shaped
-        self._index: dict[Absent, int] = {}
+        self._meta_copy, self._shaped = meta_copy, shaped
+        self._index: dict[Placeholder, int] = {}
 
-    def new(self, origin: str, twin: torch.Tensor | None, **facts: Any) -> Absent:
-        return self._note(Absent.of(self, origin, twin), **facts)
+    def new(self, origin: str, meta: torch.Tensor | None, **facts: Any) -> Placeholder:
+        return self._note(Placeholder.of(self, origin, meta), **facts)
 
     def call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._last_called = name
-        with self.draws.paused():
-            return self._call(name, module, *self.draws.hidden((args, kwargs)))
+        with self.randomness.paused():
+            return self._call(name, module, *self.randomness.hidden((args, kwargs)))
 
     def _call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._check_strays(tensors_in((args, kwargs)))
+        self._check_tracked(tensors_in((args, kwargs)))
         origin = f"the output of {name!r}"
         if self._shaped:
             output = tree_map_only(
-                torch.Tensor, lambda twin: self.new(origin, on_meta(twin)), self._predict(name, module, args, kwargs)
+                torch.Tensor, lambda meta: self.new(origin, on_meta(meta)), self._predict(name, module, args, kwargs)
             )
-            self.is_simple &= isinstance(output, Absent)
+            self.is_simple &= isinstance(output, Placeholder)
         elif all(map(_is_inert, [*args, *kwargs.values()])):
             output = self.new(origin, None)
             self.assumed.add(name)
         else:
             raise ShapesNeeded(f"it passes {name!r} an object that could be changed")
         inputs, outputs = self._slots(args, kwargs), self._slots([output], {})
-        sealed = not torch._C._is_fwd_grad_enabled()
-        self.events.append(Event(tuple(inputs.values()), name, inputs, outputs, is_sealed=sealed))
+        in_function = not torch._C._is_fwd_grad_enabled()
+        self.events.append(Event(tuple(inputs.values()), name, inputs, outputs, in_autograd_function=in_function))
         return output
 
     def attribute(self, name: str, value: Any) -> Any:
-        is_result = not tensors_in(value) and self._ghost.may_assign(name)
+        is_result = not tensors_in(value) and self._meta_copy.may_assign(name)
         if not self._shaped and (is_result or not (value is MISSING or isinstance(value, nn.Parameter | int | str))):
             raise ShapesNeeded(f"it looks at {name!r}, which a call may have changed")
         if is_result:
@@ -122,25 +120,25 @@ class _Recorder:
         if not _is_inert(value):  # The forward may keep it, and find there what the unit puts in.
             self.reads.add((name, self._last_called))
 
-    def computed(self, operands: Sequence[torch.Tensor], results: Sequence[Absent]) -> None:
-        self._check_strays(operands)
+    def computed(self, operands: Sequence[torch.Tensor], results: Sequence[Placeholder]) -> None:
+        self._check_tracked(operands)
         for result in results:
             if result not in self._index:
                 self._note(result)
-        self.events.append(Event(tuple(self._index[operand] for operand in absent_in(operands))))
+        self.events.append(Event(tuple(self._index[operand] for operand in placeholders_in(operands))))
 
-    def escaped(self, values: Sequence[Absent], how: str) -> None:
+    def escaped(self, values: Sequence[Placeholder], how: str) -> None:
         self.events.append(Event(tuple(self._index[value] for value in values), escape=f"{how} {values[0].origin}"))
 
-    def _drawn(self, twin: torch.Tensor) -> Absent:
-        value = self.new("a random draw", twin, is_random=True)
+    def _drawn(self, meta: torch.Tensor) -> Placeholder:
+        value = self.new("a random draw", meta, is_random=True)
         self.events.append(Event(()))
         return value
 
     def _predict(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self._ghost.predict(name, module, args, kwargs)
-        except Unstageable:
+            return self._meta_copy.predict(name, module, args, kwargs)
+        except Unsplittable:
             raise
         except Exception:
             # A failure of the first module, or of a bare one, more likely means that the input is wrong.
@@ -149,17 +147,19 @@ class _Recorder:
             self.assumed.add(name)
             return assumed_output(args, kwargs)
 
-    def _note(self, value: Absent, **facts: Any) -> Absent:
+    def _note(self, value: Placeholder, **facts: Any) -> Placeholder:
         self._index[value] = len(self.values)
-        self.values.append(Value(**{"origin": value.origin, "born": len(self.events), "twin": value.twin, **facts}))
+        self.values.append(Value(**{"origin": value.origin, "born": len(self.events), "meta": value.meta, **facts}))
         return value
 
     def _slots(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Slot, int]:
-        return {slot: self._index[value] for slot, value in slots(args, kwargs).items() if isinstance(value, Absent)}
+        return {
+            slot: self._index[value] for slot, value in slots(args, kwargs).items() if isinstance(value, Placeholder)
+        }
 
-    def _check_strays(self, tensors: Sequence[torch.Tensor]) -> None:
-        if any(not isinstance(t, Absent) and (t.is_meta or isinstance(t, nn.Parameter)) for t in tensors):
-            raise Unstageable("it reaches a weight or a result through a plain list, a closure or a global")
+    def _check_tracked(self, tensors: Sequence[torch.Tensor]) -> None:
+        if any(not isinstance(t, Placeholder) and (t.is_meta or isinstance(t, nn.Parameter)) for t in tensors):
+            raise Unsplittable("it reaches a weight or a result through a plain list, a closure or a global")
 
 
 def _is_inert(argument: Any) -> bool:
@@ -169,9 +169,9 @@ def _is_inert(argument: Any) -> bool:
 
 
 def _shared_buffers(model: nn.Module) -> dict[str, tuple[torch.Tensor, int]]:
-    """The persistent buffers outside the units, which are those that the ghost has data for."""
+    """The persistent buffers outside the units, which are those that the meta copy has data for."""
     return {
-        f"{path}.{name}".lstrip("."): (buffer, 0 if isinstance(buffer, Absent) else buffer._version)
+        f"{path}.{name}".lstrip("."): (buffer, 0 if isinstance(buffer, Placeholder) else buffer._version)
         for path, module in model.named_modules()
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in module._non_persistent_buffers_set and not buffer.is_meta
