@@ -16,7 +16,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
@@ -26,8 +26,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from stagewise import Layout, Stage
-from stagewise.checkpoint.audit.auditor import Auditor, take_fingerprints
-from stagewise.checkpoint.audit.write_plan import Share
+from stagewise.checkpoint.audit.auditor import Auditor, check_agreement, take_fingerprints
+from stagewise.checkpoint.audit.write_plan import Assignment
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.format.index import GROUPS_PREFIX, STATE_PREFIX, Shape
 from stagewise.checkpoint.state.items import Item, Kind
@@ -80,7 +80,7 @@ def llama_layout(layers: int) -> Layout:
     return Layout(stages, {name: shape for stage in stages for name, (shape, _) in weights_of(stage.modules).items()})
 
 
-def claims_of(rank: int, world_size: int, layout: Layout) -> Iterator[ShardInfo]:
+def infos_of(rank: int, world_size: int, layout: Layout) -> Iterator[ShardInfo]:
     fsdp = world_size // (PP * TP)
     for name, (shape, tp_dim) in weights_of(layout.stages[rank // (fsdp * TP)].modules).items():
         offsets, sizes = [0] * len(shape), list(shape)
@@ -98,67 +98,68 @@ def claims_of(rank: int, world_size: int, layout: Layout) -> Iterator[ShardInfo]
 
 
 class Coordinator(Collectives):
-    """The first rank of a job whose other ranks have already reported. Their values equal their replicas'."""
+    """The coordinator of a job whose other ranks have already reported. Their values equal their replicas'."""
 
-    def __init__(self, claims: list[list[ShardInfo]], layout: Layout) -> None:
-        self.rank, self.size = 0, len(claims)
-        self._plans = [(own, layout.stages) for own in claims]
+    def __init__(self, infos: list[list[ShardInfo]], layout: Layout) -> None:
+        self.rank, self.size, self.is_coordinator = 0, len(infos), True
+        self._plans = [(own, layout.stages) for own in infos]
         self.fingerprints: list[list[bytes]] = []
 
-    def _gather(self, report: Any) -> list[Any]:
-        if isinstance(report, bool):  # Whether a rank's names and shapes are unchanged.
-            return [report] * self.size
-        return [report, *(self._plans if isinstance(report, tuple) else self.fingerprints)[1:]]
+    def max(self, number: int) -> int:
+        return number
 
-    def _scatter(self, answers: list[Any] | None) -> Any:
-        return answers and answers[0]
+    def gather(self, value: Any) -> list[Any]:
+        return [value, *(self._plans if isinstance(value, tuple) else self.fingerprints)[1:]]
+
+    def scatter(self, values: Sequence[Any]) -> Any:
+        return values[0]
 
 
-def pieces_of(claims: list[ShardInfo]) -> list[LocalShard]:
+def shards_for(infos: list[ShardInfo]) -> list[LocalShard]:
     """Only what is replicated is ever read, so the large shards need no memory."""
     values = [
         torch.zeros(c.sizes, device="cpu" if len(c.shape) < 2 else "meta")
         if c.dtype
         else SETTINGS[c.name.rpartition(".")[2]]
-        for c in claims
+        for c in infos
     ]
-    return [LocalShard(c, value, Item(c.name, c.kind, value)) for c, value in zip(claims, values, strict=True)]
+    return [LocalShard(c, value, Item(c.name, c.kind, value)) for c, value in zip(infos, values, strict=True)]
 
 
 def measure_ours(world_size: int, layers: int) -> Cost:
     layout = llama_layout(layers)
-    claims = [list(claims_of(rank, world_size, layout)) for rank in range(world_size)]
-    ranks, pieces = Coordinator(claims, layout), pieces_of(claims[0])
+    infos = [list(infos_of(rank, world_size, layout)) for rank in range(world_size)]
+    ranks, shards = Coordinator(infos, layout), shards_for(infos[0])
     auditor, before = Auditor(ranks), peak_bytes()
-    planning, share = timed(lambda: auditor.check_names(lambda: pieces, layout))
-    shares: list[Share] = auditor.plan.shares if auditor.plan else []
+    planning, assignment = timed(lambda: auditor.check_names(shards, layout))
+    assignments: list[Assignment] = auditor.plan.assignments if auditor.plan else []
     per_stage = world_size // PP
     for first in range(0, world_size, per_stage):
-        held = pieces_of(claims[first])
-        ranks.fingerprints += [take_fingerprints(held, own) for own in shares[first : first + per_stage]]
-    comparing, _ = timed(lambda: auditor.check_agreement(pieces, share))
+        held = shards_for(infos[first])
+        ranks.fingerprints += [take_fingerprints(held, own) for own in assignments[first : first + per_stage]]
+    comparing, _ = timed(lambda: check_agreement(ranks, shards, assignment, auditor.plan))
 
     def again() -> None:
-        auditor.check_agreement(pieces, auditor.check_names(lambda: pieces, layout))
+        check_agreement(ranks, shards, auditor.check_names(shards, layout), auditor.plan)
 
     repeated = statistics.median(timed(again)[0] for _ in range(REPEATS))
-    writes = sum(len(own.write) for own in shares)
-    return Cost(planning + comparing, repeated, peak_bytes() - before, sum(map(len, claims)), writes)
+    writes = sum(len(own.write) for own in assignments)
+    return Cost(planning + comparing, repeated, peak_bytes() - before, sum(map(len, infos)), writes)
 
 
-def write_item(claim: ShardInfo, properties: TensorProperties) -> WriteItem:
-    if claim.dtype is None:
-        return WriteItem(MetadataIndex(claim.name), WriteItemType.BYTE_IO)
-    chunk = ChunkStorageMetadata(torch.Size(claim.offsets), torch.Size(claim.sizes))
-    data = TensorWriteData(chunk, properties, torch.Size(claim.shape))
-    kind = WriteItemType.SHARD if claim.shape else WriteItemType.TENSOR
-    return WriteItem(MetadataIndex(claim.name, chunk.offsets), kind, tensor_data=data)
+def write_item(info: ShardInfo, properties: TensorProperties) -> WriteItem:
+    if info.dtype is None:
+        return WriteItem(MetadataIndex(info.name), WriteItemType.BYTE_IO)
+    chunk = ChunkStorageMetadata(torch.Size(info.offsets), torch.Size(info.sizes))
+    data = TensorWriteData(chunk, properties, torch.Size(info.shape))
+    kind = WriteItemType.SHARD if info.shape else WriteItemType.TENSOR
+    return WriteItem(MetadataIndex(info.name, chunk.offsets), kind, tensor_data=data)
 
 
 def measure_stock(world_size: int, layers: int) -> Cost:
     layout, properties, plans = llama_layout(layers), TensorProperties(torch.float32), []
     for rank in range(world_size):
-        items = [write_item(claim, properties) for claim in claims_of(rank, world_size, layout)]
+        items = [write_item(info, properties) for info in infos_of(rank, world_size, layout)]
         paths = {item.index.fqn: (item.index.fqn,) for item in items}
         plans.append(SavePlan(items, planner_data=paths))
     before = peak_bytes()
@@ -192,7 +193,7 @@ def main() -> None:
     if any(size <= 0 or size % (PP * TP) for size in options.ranks) or options.layers < PP - 2:
         parser.error(f"--ranks takes multiples of {PP * TP}, and --layers at least {PP - 2}")
     print(f"{options.layers} layers, torch {torch.__version__}, Python {platform.python_version()}\n")
-    print("| Collectives | Entries | Stock, first | Ours, first | Ours, repeated | Stock, memory | Ours, memory |")
+    print("| Ranks | Entries | Stock, first | Ours, first | Ours, repeated | Stock, memory | Ours, memory |")
     print("|" + "---:|" * 7)
     for size in options.ranks:
         stock, ours = (in_new_process(measure, size, options.layers) for measure in (measure_stock, measure_ours))

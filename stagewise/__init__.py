@@ -22,9 +22,11 @@ from stagewise.pipeline.layout import Layout, Stage
 if TYPE_CHECKING:
     from stagewise.checkpoint.audit.planner import AuditedSavePlanner
     from stagewise.checkpoint.load.loader import LoadReport, load
+    from stagewise.checkpoint.load.reader import VerifiedStorageReader
     from stagewise.checkpoint.run.checkpointer import Checkpointer
     from stagewise.checkpoint.run.schedule import SaveSchedule
     from stagewise.checkpoint.save.saver import SaveReport, save
+    from stagewise.checkpoint.save.writer import AtomicStorageWriter
     from stagewise.pipeline.materialization import materialize
     from stagewise.pipeline.planning import plan_stages
     from stagewise.pipeline.split import split_model
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 
 # These need torch, which takes seconds to import; `stagewise --help` must not wait for it.
 _ON_FIRST_USE = {
+    "AtomicStorageWriter": "checkpoint.save.writer",
+    "VerifiedStorageReader": "checkpoint.load.reader",
     "AuditedSavePlanner": "checkpoint.audit.planner",
     "Checkpointer": "checkpoint.run.checkpointer",
     "LoadReport": "checkpoint.load.loader",
@@ -46,6 +50,7 @@ _ON_FIRST_USE = {
 }
 
 __all__ = [
+    "AtomicStorageWriter",
     "AuditedSavePlanner",
     "CheckpointNotFoundError",
     "Checkpointer",
@@ -66,6 +71,7 @@ __all__ = [
     "StorageError",
     "TiedWeights",
     "UnsupportedCheckpointError",
+    "VerifiedStorageReader",
     "load",
     "materialize",
     "plan_stages",

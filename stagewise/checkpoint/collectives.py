@@ -1,11 +1,12 @@
-"""Collective steps that end the same way on every rank: all get a result, or all raise one error."""
+"""Collectives on Python objects, and blocks of code that end the same way on every rank."""
 
 import contextlib
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,105 +16,143 @@ from stagewise.errors import LostRankError, StagewiseError
 from stagewise.names import fold_numbers
 
 T = TypeVar("T")
-R = TypeVar("R")
+
+_gloo_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
-class _Failure:
+class RankTraceback(Exception):
+    """The traceback of the rank that failed. On the other ranks it is the error's ``__cause__``."""
+
+
+class _Failure(NamedTuple):
     error: StagewiseError
+    traceback: str
 
 
 class Collectives:
-    """The ranks of a process group, or this process alone. The first rank takes the decisions."""
+    """The ranks of a process group, or this process alone. Every rank makes the same calls in the same order.
+
+    A rank that dies or comes too late is a ``LostRankError`` on the others.
+
+    Args:
+        group: By default all ranks, over gloo: NCCL would pickle through GPU memory and wait for kernels.
+            In a job without gloo, the first construction creates such a group, and so is collective.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self.group = group
         distributed = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank(group) if distributed else 0
         self.size = dist.get_world_size(group) if distributed else 1
+        self.is_coordinator = self.rank == 0
+        self.group = _world_on_gloo() if self.size > 1 and group in (None, dist.group.WORLD) else group
 
     @classmethod
     @contextlib.contextmanager
-    def on_new_group(cls, timeout: timedelta) -> Iterator["Collectives"]:
-        """All ranks, on a gloo group of their own, which never waits for a GPU."""
-        group = dist.new_group(backend="gloo", timeout=timeout) if cls().size > 1 else None
+    def on_new_group(cls, timeout: timedelta) -> Iterator[Self]:
+        """All ranks, on a gloo group of their own, whose collectives cannot interleave with anyone else's."""
+        with_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        group = dist.new_group(backend="gloo", timeout=timeout) if with_others else None
         try:
             yield cls(group)
         finally:
             if group is not None and dist.is_initialized():
                 dist.destroy_process_group(group)
 
-    def highest(self, number: int) -> int:
-        """The highest of the ranks' numbers. On a gloo group, it is cheap enough for every step."""
+    @contextlib.contextmanager
+    def all_or_none(self, what: str) -> Iterator[None]:
+        """If the block fails on any rank, every rank raises the same ``StagewiseError``, with that rank's traceback.
+
+        The block must hold no collective. ``what`` names it in the traceback. A process alone raises its own error.
+        """
+        with self._ending_alike(what, name_ranks=True):
+            yield
+
+    @contextlib.contextmanager
+    def coordinator_decides(self, what: str) -> Iterator[None]:
+        """As ``all_or_none``, for a block in which the coordinator acts for all: its error names no rank."""
+        with self._ending_alike(what, name_ranks=False):
+            yield
+
+    def on_coordinator(self, what: str, action: Callable[[], T]) -> T:
+        """Run ``action`` on the coordinator once all ranks have arrived. All get its result, or its error."""
+        self.max(0)
+        result: Any = None
+        with self.coordinator_decides(what):
+            if self.is_coordinator:
+                result = action()
+        return self.broadcast(result)
+
+    def max(self, number: int) -> int:
+        """The highest of the ranks' numbers. It is cheap enough for every training step."""
         if self.size == 1:
             return number
-        shared = torch.tensor([number], device="cpu")
-        with lost_contact_as_error():
+        shared = torch.tensor([int(number)], device="cpu")
+        with _lost_contact_as_error():
             dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.group)
         return int(shared)
 
-    def scatter(self, report: Callable[[], T], decide: Callable[[list[T]], list[R]]) -> R:
-        """Every rank reports; the first decides from all the reports, with an answer for each rank."""
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on the coordinator. The other ranks get an empty list."""
         if self.size == 1:
-            return decide([report()])[0]
-        mine, cause = self._guarded(report)
-        with lost_contact_as_error():
-            reports = self._gather(mine)
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_coordinator else []
+        with _lost_contact_as_error():
+            dist.gather_object(value, values or None, group=self.group, group_dst=0)
+        return values
 
-        answers: Any = None
-        if reports is not None:
-            failures = {rank: found.error for rank, found in enumerate(reports) if isinstance(found, _Failure)}
-            if failures:
-                answers = _Failure(one_error(failures, self.size))
-            else:
-                answers, cause = self._guarded(lambda: decide(reports))
-            if isinstance(answers, _Failure):
-                answers = [answers] * self.size
-        with lost_contact_as_error():
-            answer = self._scatter(answers)
-        if isinstance(answer, _Failure):
-            raise answer.error from cause
-        return answer
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        return self.broadcast(self.gather(value))
 
-    def agree(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
-        """As ``scatter``, with one answer for all."""
-        return self.scatter(report, lambda reports: [decide(reports)] * self.size)
+    def broadcast(self, value: T) -> T:
+        """The coordinator's value."""
+        values = [value]
+        if self.size > 1:
+            with _lost_contact_as_error():
+                dist.broadcast_object_list(values, group=self.group, group_src=0)
+        return values[0]
 
-    def on_first(self, action: Callable[[], R]) -> R:
-        """Run ``action`` on the first rank, once all have arrived. All get its result."""
-        return self.agree(lambda: None, lambda _: action())
-
-    def each(self, action: Callable[[], T]) -> T:
-        """Run ``action`` on every rank and return this rank's result. If it fails on one, it fails on all."""
-        result: list[T] = []
-        self.agree(lambda: result.append(action()), lambda _: None)
-        return result[0]
-
-    def _gather(self, report: Any) -> list[Any] | None:
-        reports: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(report, reports, group=self.group, group_dst=0)
-        return reports
-
-    def _scatter(self, answers: list[Any] | None) -> Any:
+    def scatter(self, values: Sequence[T]) -> T:
+        """This rank's entry of the coordinator's list."""
+        if self.size == 1:
+            return values[0]
         received: list[Any] = [None]
-        dist.scatter_object_list(received, answers, group=self.group, group_src=0)
+        with _lost_contact_as_error():
+            dist.scatter_object_list(
+                received, list(values) if self.is_coordinator else None, group=self.group, group_src=0
+            )
         return received[0]
 
-    def _guarded(self, action: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    @contextlib.contextmanager
+    def _ending_alike(self, what: str, name_ranks: bool) -> Iterator[None]:
+        if self.size == 1:
+            yield
+            return
+        own_error: Exception | None = None
         try:
-            return action(), None
-        except StagewiseError as error:
-            return _Failure(error), error.__cause__
+            yield
         except Exception as error:
-            return _Failure(_as_ours(error)), error
+            own_error = error
+        if not self.max(own_error is not None):
+            return
 
-
-def one_error(failures: Mapping[int, BaseException], size: int) -> StagewiseError:
-    """The error that all ranks raise: the lowest failed rank's, with where it happened."""
-    error = _as_ours(failures[min(failures)])
-    if len(failures) == size:
-        return error
-    return type(error)(f"{error} (on rank{'s' * (len(failures) > 1)} {fold_numbers(failures)})")
+        own = None
+        if own_error is not None:
+            lines = traceback.format_exception(own_error)
+            own = _Failure(_as_ours(own_error), f"rank {self.rank} failed in {what}:\n{''.join(lines)}")
+        failures = {rank: failure for rank, failure in enumerate(self.gather(own)) if failure}
+        first: Any = None
+        if failures:
+            rank = min(failures)
+            errors = {rank: failure.error for rank, failure in failures.items()}
+            shared = _one_error(errors, self.size) if name_ranks else errors[rank]
+            first = rank, _Failure(shared, failures[rank].traceback)
+        rank, failure = self.broadcast(first)
+        if rank != self.rank or own_error is None:
+            raise failure.error from RankTraceback(failure.traceback)
+        if isinstance(own_error, StagewiseError):
+            raise failure.error.with_traceback(own_error.__traceback__) from own_error.__cause__
+        raise failure.error from own_error
 
 
 @contextlib.contextmanager
@@ -122,19 +161,38 @@ def calling_dcp(world_size: int) -> Iterator[None]:
     # Working alone is no accident here. A context would do, but catch_warnings is not safe across threads.
     warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
     try:
-        with lost_contact_as_error():
+        with _lost_contact_as_error():
             yield
     except CheckpointException as report:
         failures = {rank: error for rank, (error, _) in report.failures.items()}
         if interrupts := [error for error in failures.values() if not isinstance(error, Exception)]:
             raise interrupts[0] from None
-        raise one_error(failures, world_size) from (
-            None if isinstance(failures[min(failures)], StagewiseError) else report
-        )
+        rank = min(failures)
+        error, stack = report.failures[rank]
+        lines = [*traceback.format_list(stack), *traceback.format_exception_only(error)]
+        cause = RankTraceback(f"rank {rank} failed in DCP:\nTraceback (most recent call last):\n{''.join(lines)}")
+        raise _one_error(failures, world_size) from cause
+
+
+def _world_on_gloo() -> dist.ProcessGroup | None:
+    world = dist.group.WORLD
+    if world is None or "cpu:gloo" in dist.get_backend_config(world):
+        return None
+    if world not in _gloo_groups:
+        _gloo_groups[world] = dist.new_group(backend="gloo")
+    return _gloo_groups[world]
+
+
+def _one_error(failures: Mapping[int, BaseException], size: int) -> StagewiseError:
+    """The error that all ranks raise: the lowest failed rank's, with where it happened."""
+    error = _as_ours(failures[min(failures)])
+    if len(failures) == size:
+        return error
+    return type(error)(f"{error} (on rank{'s' * (len(failures) > 1)} {fold_numbers(failures)})")
 
 
 @contextlib.contextmanager
-def lost_contact_as_error() -> Iterator[None]:
+def _lost_contact_as_error() -> Iterator[None]:
     """Process groups report a dead or late peer as a bare ``RuntimeError``."""
     try:
         yield

@@ -1,11 +1,11 @@
-"""The audit as a collective: each rank reports, the first one checks, and the plan is kept for the next save."""
+"""The audit as a collective: each rank reports, the coordinator checks, and the plan is kept for the next save."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stagewise.checkpoint.audit import checks
 from stagewise.checkpoint.audit.holders import HolderIndex
-from stagewise.checkpoint.audit.write_plan import Plan, Share
+from stagewise.checkpoint.audit.write_plan import Assignment, WritePlan
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.state.fingerprint import fingerprint
 from stagewise.checkpoint.state.shards import LocalShard, ShardInfo
@@ -16,41 +16,41 @@ from stagewise.pipeline.layout import Layout
 
 @dataclass(frozen=True)
 class _Accepted:
-    claims: list[ShardInfo]
+    infos: list[ShardInfo]
     layout: Layout | None
-    share: Share
+    assignment: Assignment
 
 
-def audit_claims(claims: Sequence[Sequence[ShardInfo]], layout: Layout | None) -> Plan:
+def audit_shards(infos: Sequence[Sequence[ShardInfo]], layout: Layout | None) -> WritePlan:
     """Check ownership and completeness, and plan the save."""
-    census = HolderIndex(claims, layout.ties if layout else ())
+    index = HolderIndex(infos, layout.ties if layout else ())
     finding = (
-        (layout and checks.check_ownership(census, layout))
-        or checks.check_optimizer_names(census)
-        or checks.check_uniformity(census)
-        or checks.check_nesting(census)
-        or checks.check_completeness(census, layout)
+        (layout and checks.check_ownership(index, layout))
+        or checks.check_optimizer_names(index)
+        or checks.check_uniformity(index)
+        or checks.check_nesting(index)
+        or checks.check_completeness(index, layout)
     )
     if finding:
         raise finding
-    return Plan(census)
+    return WritePlan(index)
 
 
-def take_fingerprints(pieces: Sequence[LocalShard], share: Share) -> list[bytes]:
+def take_fingerprints(shards: Sequence[LocalShard], assignment: Assignment) -> list[bytes]:
     return [
-        b"".join([_fingerprint(pieces[position], all_on_host) for position in positions])
-        for positions, all_on_host in share.fingerprint
+        b"".join([_fingerprint(shards[position], all_on_host) for position in positions])
+        for positions, all_on_host in assignment.fingerprint
     ]
 
 
-def _fingerprint(piece: LocalShard, all_on_host: bool) -> bytes:
+def _fingerprint(shard: LocalShard, all_on_host: bool) -> bytes:
     try:
-        return fingerprint(piece.value, all_on_host)
+        return fingerprint(shard.value, all_on_host)
     except Exception as error:
-        if piece.info.dtype:
+        if shard.info.dtype:
             raise
         raise ConfigError(
-            f"{printable(piece.info.name)} holds a value that cannot be compared between ranks ({error}). "
+            f"{printable(shard.info.name)} holds a value that cannot be compared between ranks ({error}). "
             "Save plain data: numbers, strings, bytes, lists, dicts, tensors or NumPy arrays."
         ) from error
 
@@ -58,41 +58,41 @@ def _fingerprint(piece: LocalShard, all_on_host: bool) -> bytes:
 class Auditor:
     """Audits the saves of one group of ranks."""
 
-    def __init__(self, ranks: Collectives) -> None:
-        self._ranks = ranks
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
         self._accepted: _Accepted | None = None
-        self.plan: Plan | None = None
-        """The plan in force, on the first rank."""
+        self.plan: WritePlan | None = None
+        """The plan in force, on the coordinator."""
 
-    def check_names(self, stock: Callable[[], list[LocalShard]], layout: Layout | None) -> Share:
+    def check_names(self, shards: Sequence[LocalShard], layout: Layout | None) -> Assignment:
         """Check ownership and completeness, unless no rank's names or shapes changed since they last passed."""
-        claims: list[ShardInfo] = []
+        collectives, accepted = self._collectives, self._accepted
+        infos = [shard.info for shard in shards]
+        unchanged = accepted is not None and (accepted.infos, accepted.layout) == (infos, layout)
+        if not collectives.max(not unchanged) and accepted:
+            return accepted.assignment
 
-        def unchanged() -> bool:
-            if layout is not None and not isinstance(layout, Layout):
-                raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
-            claims.extend(piece.info for piece in stock())
-            return self._accepted is not None and (self._accepted.claims, self._accepted.layout) == (claims, layout)
-
-        def replan(reports: list[tuple[list[ShardInfo], object]]) -> list[Share]:
+        self._accepted = self.plan = None
+        reports = collectives.gather((infos, layout.stages if layout else None))
+        with collectives.coordinator_decides("the audit"):
             if others := [rank for rank, (_, stages) in enumerate(reports) if stages != reports[0][1]]:
                 raise LayoutError(
                     f"ranks 0 and {others[0]} passed different layouts. Plan once, from the unsplit model."
                 )
-            self.plan = audit_claims([own for own, _ in reports], layout)
-            return self.plan.shares
+            if collectives.is_coordinator:
+                self.plan = audit_shards([own for own, _ in reports], layout)
+        assignment = collectives.scatter(self.plan.assignments if self.plan else [])
+        self._accepted = _Accepted(infos, layout, assignment)
+        return assignment
 
-        if not self._ranks.agree(unchanged, all) or self._accepted is None:
-            self._accepted = None
-            share = self._ranks.scatter(lambda: (claims, layout.stages if layout else None), replan)
-            self._accepted = _Accepted(claims, layout, share)
-        return self._accepted.share
 
-    def check_agreement(self, pieces: Sequence[LocalShard], share: Share) -> None:
-        """Show that each copy that will not be written equals the one that will."""
-
-        def compare(fingerprints: list[list[bytes]]) -> None:
-            if self.plan and (finding := self.plan.check_agreement(fingerprints)):
-                raise finding
-
-        self._ranks.agree(lambda: take_fingerprints(pieces, share), compare)
+def check_agreement(
+    collectives: Collectives, shards: Sequence[LocalShard], assignment: Assignment, plan: WritePlan | None
+) -> None:
+    """Show that each copy that will not be written equals the one that will. ``plan`` is the coordinator's."""
+    with collectives.all_or_none("taking fingerprints"):
+        own = take_fingerprints(shards, assignment)
+    fingerprints = collectives.gather(own)
+    with collectives.coordinator_decides("the audit"):
+        if plan and (finding := plan.check_agreement(fingerprints)):
+            raise finding

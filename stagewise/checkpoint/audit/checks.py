@@ -13,23 +13,23 @@ RENUMBERED = "This usually means that a stage renumbered its layers: split with 
 OWN_NAME = "Give each value a name of its own."
 
 
-def check_uniformity(census: HolderIndex) -> KeyCollisionError | None:
+def check_uniformity(index: HolderIndex) -> KeyCollisionError | None:
     """One name has one shape, dtype and role."""
-    names = [name for name, holding in census.holdings.items() if not holding.uniform]
+    names = [name for name, key in index.keys.items() if not key.uniform]
     if not names:
         return None
-    in_model = all(census.info(copy).kind in MODEL_KINDS for copy in census.holdings[names[0]].copies)
+    in_model = all(index.info(copy).kind in MODEL_KINDS for copy in index.keys[names[0]].copies)
     remedy = RENUMBERED if in_model else OWN_NAME
-    return collision(census, names, "values of different shape, dtype or role", remedy)
+    return collision(index, names, "values of different shape, dtype or role", remedy)
 
 
-def check_nesting(census: HolderIndex) -> KeyCollisionError | None:
+def check_nesting(index: HolderIndex) -> KeyCollisionError | None:
     """No name is both a value and a dict of other values: only one of them could come back."""
-    firsts = [holding.first for holding in census.holdings.values()]
-    levels = {claim.path[:end] for claim in firsts for end in range(1, len(claim.path))}
-    if any(claim.kind is Kind.OPTIMIZER for claim in firsts):
+    firsts = [key.first for key in index.keys.values()]
+    levels = {info.path[:end] for info in firsts for end in range(1, len(info.path))}
+    if any(info.kind is Kind.OPTIMIZER for info in firsts):
         levels.add((Role.OPTIMIZER.value,))
-    names = [claim.name for claim in firsts if (claim.path or (claim.name,)) in levels]
+    names = [info.name for info in firsts if (info.path or (info.name,)) in levels]
     if not names:
         return None
     return KeyCollisionError(
@@ -37,9 +37,9 @@ def check_nesting(census: HolderIndex) -> KeyCollisionError | None:
     )
 
 
-def check_optimizer_names(census: HolderIndex) -> IncompleteCheckpointError | None:
+def check_optimizer_names(index: HolderIndex) -> IncompleteCheckpointError | None:
     """Each optimizer entry belongs to a parameter of the model."""
-    unnamed = {h.first.parameter for h in census.holdings.values() if h.first.parameter.startswith(UNNAMED)}
+    unnamed = {h.first.parameter for h in index.keys.values() if h.first.parameter.startswith(UNNAMED)}
     if not unnamed:
         return None
     return IncompleteCheckpointError(
@@ -48,39 +48,39 @@ def check_optimizer_names(census: HolderIndex) -> IncompleteCheckpointError | No
     )
 
 
-def check_ownership(census: HolderIndex, layout: Layout) -> KeyCollisionError | None:
+def check_ownership(index: HolderIndex, layout: Layout) -> KeyCollisionError | None:
     """Each name belongs to one stage. This holds even where the colliding values happen to agree."""
     owners = {name: stage.index for name in layout.shapes if (stage := layout.owner(name))}
-    stages_of = {held: frozenset(owners[n] for n in held if n in owners) for held in set(census.model_names.values())}
+    stages_of = {held: frozenset(owners[n] for n in held if n in owners) for held in set(index.model_names.values())}
     # Such a part is made of whole stages, as the unsplit model is.
     whole = {held for held, stages in stages_of.items() if all(n in held for n, s in owners.items() if s in stages)}
-    replicas = max(1, len(census.claims) // layout.pp_degree)
-    gaps = any(name not in census.holdings for name in layout.shapes)
+    replicas = max(1, len(index.infos) // layout.pp_degree)
+    gaps = any(name not in index.keys for name in layout.shapes)
     names = []
-    for name, holding in census.holdings.items():
-        if holding.first.kind not in MODEL_KINDS or name in layout.shared:
+    for name, key in index.keys.items():
+        if key.first.kind not in MODEL_KINDS or name in layout.shared:
             continue
-        holders = {census.holder(copy) for copy in holding.copies}
+        holders = {index.holder(copy) for copy in key.copies}
         ranks = {rank for rank, _ in holders}
-        sets = {census.model_names[holder] for holder in holders}
+        sets = {index.model_names[holder] for holder in holders}
         twice_on_one_rank = len(holders) > len(ranks)
         on_unlike_parts = len({stages_of[held] for held in sets}) > 1 and not sets <= whole
         # A renumbered stage can look just like another, but then there are too many of it and none of itself.
         in_place_of_another_stage = gaps and len(ranks) > replicas
         if twice_on_one_rank or on_unlike_parts or in_place_of_another_stage:
             names.append(name)
-    return collision(census, names, "tensors of different stages", RENUMBERED) if names else None
+    return collision(index, names, "tensors of different stages", RENUMBERED) if names else None
 
 
-def check_completeness(census: HolderIndex, layout: Layout | None) -> IncompleteCheckpointError | None:
+def check_completeness(index: HolderIndex, layout: Layout | None) -> IncompleteCheckpointError | None:
     """The ranks together hold the unsplit model, and all of each tensor."""
-    problems = list(_differences_from_model(census, layout)) if layout else []
-    if torn := torn_names(census):
+    problems = list(_differences_from_model(index, layout)) if layout else []
+    if torn := torn_names(index):
         problems.append(
             f"the shards of {summarize_names(torn)} overlap or leave gaps. "
             "Every rank that holds a shard must take part, and all must shard a tensor in the same way."
         )
-    if not census.holdings:
+    if not index.keys:
         problems.append("no rank holds anything to save. Pass a model that has parameters or buffers.")
     return (
         IncompleteCheckpointError("the checkpoint would not be whole: " + "\n  Also, ".join(problems))
@@ -89,18 +89,18 @@ def check_completeness(census: HolderIndex, layout: Layout | None) -> Incomplete
     )
 
 
-def torn_names(census: HolderIndex) -> list[str]:
+def torn_names(index: HolderIndex) -> list[str]:
     """The tensors whose distinct shards do not cover them once."""
-    return [n for n, h in census.holdings.items() if h.first.dtype and not covers_once(h.first.shape, h.shards)]
+    return [n for n, h in index.keys.items() if h.first.dtype and not covers_once(h.first.shape, h.shards)]
 
 
 def collision(
-    census: HolderIndex, names: Collection[str], what: str, remedy: str, ranks: Collection[int] = ()
+    index: HolderIndex, names: Collection[str], what: str, remedy: str, ranks: Collection[int] = ()
 ) -> KeyCollisionError:
     """The error for ``names``, summed up: who holds them, unless ``ranks`` says, and how much DCP would drop."""
-    shards = [copies for name in names for copies in census.holdings[name].shards.values()]
-    dropped = sum(census.info(copy).nbytes for copies in shards for copy in copies[1:])
-    shown = [name for name in names if census.holdings[name].first.kind in MODEL_KINDS] or list(names)
+    shards = [copies for name in names for copies in index.keys[name].shards.values()]
+    dropped = sum(index.info(copy).nbytes for copies in shards for copy in copies[1:])
+    shown = [name for name in names if index.keys[name].first.kind in MODEL_KINDS] or list(names)
     rest = f" and {len(names) - len(shown)} more in the optimizer or other state" if len(shown) < len(names) else ""
     count = "name" if len(names) == 1 else f"{len(names)} names"
     first = f"   (first: {printable(min(shown, key=natural_key))})" if len(names) > 1 else ""
@@ -118,14 +118,14 @@ def who(holders: Iterable[int]) -> str:
     return f"ranks {ranks[0]} and {ranks[1]}" if len(ranks) == 2 else f"ranks {fold_numbers(ranks)}"
 
 
-def _differences_from_model(census: HolderIndex, layout: Layout) -> Iterable[str]:
-    held = {name: holding.first for name, holding in census.holdings.items() if holding.first.kind in MODEL_KINDS}
+def _differences_from_model(index: HolderIndex, layout: Layout) -> Iterable[str]:
+    held = {name: key.first for name, key in index.keys.items() if key.first.kind in MODEL_KINDS}
     if missing := [name for name in layout.shapes if name not in held]:
         yield f"no rank holds {summarize_names(missing)}. Every stage must take part, under the unsplit model's names."
     if unknown := [name for name in held if name not in layout.shapes]:
         yield f"the layout does not know {summarize_names(unknown)}. Plan the stages after the model's last change."
-    fixed = [claim for claim in held.values() if claim.dtype and claim.kind is not Kind.MODULE_STATE]
-    reshaped = [claim.name for claim in fixed if layout.shapes.get(claim.name) not in (None, claim.shape)]
+    fixed = [info for info in held.values() if info.dtype and info.kind is not Kind.MODULE_STATE]
+    reshaped = [info.name for info in fixed if layout.shapes.get(info.name) not in (None, info.shape)]
     if reshaped:
         name = reshaped[0]
         yield (

@@ -1,4 +1,4 @@
-"""All ranks' claims, sorted by name. Every check and the plan start from it."""
+"""Which ranks hold each key, and which of its shards. Every check and the plan start from it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from stagewise.checkpoint.state.items import MODEL_KINDS, Kind
 from stagewise.checkpoint.state.shards import ShardInfo
 
 Copy = tuple[int, int]
-"""A rank, and the position of a claim among that rank's."""
+"""A rank, and the position of a shard among that rank's."""
 
 Holder = tuple[int, int]
 """A rank, and one of its model parts."""
@@ -30,59 +30,59 @@ class KeyHolders:
 
 
 class HolderIndex:
-    def __init__(self, claims: Sequence[Sequence[ShardInfo]], ties: Iterable[Sequence[str]] = ()) -> None:
-        self.claims = claims
-        self.holdings: dict[str, KeyHolders] = {}
+    def __init__(self, infos: Sequence[Sequence[ShardInfo]], ties: Iterable[Sequence[str]] = ()) -> None:
+        self.infos = infos
+        self.keys: dict[str, KeyHolders] = {}
         self.model_names: dict[Holder, frozenset[str]] = {}
         """The model keys of each part."""
-        self.replica_mark: dict[Holder, frozenset[str]] = {}
+        self.replica_group: dict[Holder, frozenset[str]] = {}
         """Equal for the parts that are replicas or shards of one stage."""
         self._known_sets: dict[frozenset[str], frozenset[str]] = {}
         twins: set[tuple[str, str]] = set()
-        for rank, own in enumerate(claims):
-            self._enter(rank, own)
-            in_model = [claim for claim in own if claim.kind in MODEL_KINDS]
-            self._enter_parts(rank, in_model)
+        for rank, own in enumerate(infos):
+            self._add(rank, own)
+            in_model = [info for info in own if info.kind in MODEL_KINDS]
+            self._add_parts(rank, in_model)
             twins.update((c.twin_of, c.name) for c in in_model if c.twin_of and c.twin_of != c.name)
         self.ties = _merge_groups([*ties, *sorted(twins)])
         self.stored_as = self._find_aliases()
         """For each name that is a second name of another's bytes, that other name."""
 
     def info(self, copy: Copy) -> ShardInfo:
-        return self.claims[copy[0]][copy[1]]
+        return self.infos[copy[0]][copy[1]]
 
     def holder(self, copy: Copy) -> Holder:
         return copy[0], self.info(copy).part
 
-    def _enter(self, rank: int, claims: Sequence[ShardInfo]) -> None:
-        holdings = self.holdings
-        for position, claim in enumerate(claims):
-            name, kind, _, dtype, shape, offsets, sizes, _, path, _, _ = claim
-            holding = holdings.get(name)
-            if holding is None:
-                holding = holdings[name] = KeyHolders(claim)
-            first = holding.first
+    def _add(self, rank: int, infos: Sequence[ShardInfo]) -> None:
+        keys = self.keys
+        for position, info in enumerate(infos):
+            name, kind, _, dtype, shape, offsets, sizes, _, path, _, _ = info
+            key = keys.get(name)
+            if key is None:
+                key = keys[name] = KeyHolders(info)
+            first = key.first
             if shape != first.shape or dtype is not first.dtype or kind is not first.kind or path != first.path:
-                holding.uniform = False
-            holding.shards.setdefault((offsets, sizes), []).append((rank, position))
+                key.uniform = False
+            key.shards.setdefault((offsets, sizes), []).append((rank, position))
 
-    def _enter_parts(self, rank: int, in_model: list[ShardInfo]) -> None:
-        for part in {claim.part for claim in in_model}:
-            own = [claim for claim in in_model if claim.part == part]
+    def _add_parts(self, rank: int, in_model: list[ShardInfo]) -> None:
+        for part in {info.part for info in in_model}:
+            own = [info for info in in_model if info.part == part]
             self.model_names[rank, part] = self._names(own)
             # Parameters are shown to agree, so they vouch for a replica. A part with none goes by its whole rank.
-            self.replica_mark[rank, part] = self._names([c for c in own if c.kind is Kind.PARAMETER] or in_model)
+            self.replica_group[rank, part] = self._names([c for c in own if c.kind is Kind.PARAMETER] or in_model)
 
-    def _names(self, claims: list[ShardInfo]) -> frozenset[str]:
+    def _names(self, infos: list[ShardInfo]) -> frozenset[str]:
         """Equal sets are one object, which compares at once."""
-        names = frozenset([claim.name for claim in claims])
+        names = frozenset([info.name for info in infos])
         return self._known_sets.setdefault(names, names)
 
     def _find_aliases(self) -> dict[str, str]:
         first_of = {name: tie[0] for tie in self.ties for name in tie}
-        families: dict[str, list[str]] = {tie[0]: [n for n in tie if n in self.holdings] for tie in self.ties}
-        for name, holding in self.holdings.items():
-            parameter = holding.first.parameter
+        families: dict[str, list[str]] = {tie[0]: [n for n in tie if n in self.keys] for tie in self.ties}
+        for name, key in self.keys.items():
+            parameter = key.first.parameter
             if parameter in first_of and name.startswith(STATE_PREFIX):
                 families.setdefault(
                     name.replace(STATE_PREFIX + parameter, STATE_PREFIX + first_of[parameter], 1), []
@@ -96,8 +96,8 @@ class HolderIndex:
         }
 
     def _form(self, name: str) -> object:
-        holding = self.holdings[name]
-        return holding.first.dtype, holding.first.shape, holding.shards.keys()
+        key = self.keys[name]
+        return key.first.dtype, key.first.shape, key.shards.keys()
 
 
 def _merge_groups(groups: Iterable[Sequence[str]]) -> tuple[tuple[str, ...], ...]:

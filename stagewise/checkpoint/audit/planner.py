@@ -4,20 +4,20 @@ import dataclasses
 import pickle
 import re
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from fnmatch import translate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import torch.distributed as dist
 from torch.distributed.checkpoint import DefaultSavePlanner, Metadata, SavePlan
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
 
-from stagewise.checkpoint.audit.auditor import take_fingerprints
+from stagewise import _torch
+from stagewise.checkpoint.audit.auditor import check_agreement
 from stagewise.checkpoint.audit.checks import RENUMBERED, check_uniformity, collision, torn_names
 from stagewise.checkpoint.audit.holders import HolderIndex
 from stagewise.checkpoint.audit.rescue import refuse_with_rescue
-from stagewise.checkpoint.audit.write_plan import Plan, Share
+from stagewise.checkpoint.audit.write_plan import Assignment, WritePlan
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.format.index import Role
 from stagewise.checkpoint.format.key_patterns import guess_role
@@ -26,18 +26,20 @@ from stagewise.checkpoint.state.items import Item, Kind
 from stagewise.checkpoint.state.shards import LocalShard, ShardInfo, local_shards
 from stagewise.errors import KeyCollisionError
 
+T = TypeVar("T")
+
 BATCH_NORM_STATISTICS = ("*running_mean", "*running_var", "*num_batches_tracked")
 
 
-class _Envelope(NamedTuple):
+class _PlannerData(NamedTuple):
     """Ours beside DCP's own ``planner_data``. It is sent even with the empty plan of an unchanged rank."""
 
     ours: Any
     theirs: Any
 
 
-class _Orders(NamedTuple):
-    share: Share
+class _RankPlan(NamedTuple):
+    assignment: Assignment
     rank: int
     size: int
     channel: str
@@ -58,8 +60,8 @@ class AuditedSavePlanner(DefaultSavePlanner):
         super().__init__(*args, **options)
         patterns = [may_differ] if isinstance(may_differ, str) else may_differ
         self._may_differ = re.compile("|".join(map(translate, patterns)) or "(?!)")
-        self._pieces: list[LocalShard] = []
-        self._audit: Plan | None = None
+        self._shards: list[LocalShard] = []
+        self._audit: WritePlan | None = None
         self._finding: KeyCollisionError | None = None
 
     def set_up_planner(
@@ -71,40 +73,46 @@ class AuditedSavePlanner(DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         plan = super().create_local_plan()
         items = [Item(name, _kind(name, value), value, 0, self._path(name)) for name, value in self.state_dict.items()]
-        # DCP stores both names of a tie, so here they are no twins.
-        pieces = [piece._replace(info=piece.info._replace(twin_of="")) for piece in local_shards(items)]
-        audited = [piece for piece in pieces if not self._is_loose(piece.info.name)]
-        self._pieces = audited + [piece for piece in pieces if self._is_loose(piece.info.name)]
-        claims = [piece.info for piece in audited]
-        return dataclasses.replace(plan, planner_data=_Envelope(claims, plan.planner_data))
+        # DCP stores both names of a tie, so here they are not marked as one.
+        shards = [shard._replace(info=shard.info._replace(twin_of="")) for shard in local_shards(items)]
+        audited = [shard for shard in shards if not self._is_exempt(shard.info.name)]
+        self._shards = audited + [shard for shard in shards if self._is_exempt(shard.info.name)]
+        infos = [shard.info for shard in audited]
+        return dataclasses.replace(plan, planner_data=_PlannerData(infos, plan.planner_data))
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        claims: list[list[ShardInfo]] = [plan.planner_data.ours for plan in all_plans]
-        self._audit = Plan(HolderIndex(claims))
+        infos: list[list[ShardInfo]] = [plan.planner_data.ours for plan in all_plans]
+        self._audit = WritePlan(HolderIndex(infos))
         plans = [dataclasses.replace(plan, planner_data=plan.planner_data.theirs) for plan in all_plans]
-        self._finding = _check_forms(self._audit.census)
+        self._finding = _check_forms(self._audit.index)
         if self._finding:  # DCP may not even be able to plan it; finish_plan refuses it.
             plans, metadata = [SavePlan([]) for _ in plans], Metadata({})
         else:
             plans, metadata = super().create_global_plan(plans)
         channel = f"stagewise/{uuid.uuid4().hex}"
-        orders = [_Orders(share, rank, len(plans), channel) for rank, share in enumerate(self._audit.shares)]
+        ours = [
+            _RankPlan(assignment, rank, len(plans), channel) for rank, assignment in enumerate(self._audit.assignments)
+        ]
         return [
-            dataclasses.replace(plan, planner_data=_Envelope(own, plan.planner_data))
-            for plan, own in zip(plans, orders, strict=True)
+            dataclasses.replace(plan, planner_data=_PlannerData(own, plan.planner_data))
+            for plan, own in zip(plans, ours, strict=True)
         ], metadata
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
-        orders, theirs = new_plan.planner_data
-        pieces, self._pieces = self._pieces, []
+        ours, theirs = new_plan.planner_data
+        shards, self._shards = self._shards, []
+        audit, finding, self._audit, self._finding = self._audit, self._finding, None, None
         try:
-            ranks = _RanksOverStore(orders, self.is_coordinator)
-            ranks.agree(lambda: take_fingerprints(pieces, orders.share), self._compare)
+            collectives = _CollectivesOverStore(ours, self.is_coordinator)
+            with collectives.coordinator_decides("the audit"):
+                if finding:
+                    raise finding
+            check_agreement(collectives, shards, ours.assignment, audit)
         except BaseException as error:
-            self._forget_cached_plans()
+            _torch.forget_cached_plans(self)  # The coordinator has cached a plan that the ranks never took.
             if not isinstance(error, KeyCollisionError) or self._destination is None:
                 raise
-            raise refuse_with_rescue(error, ranks, self._destination, pieces) from None
+            raise refuse_with_rescue(error, collectives, self._destination, shards) from None
         return super().finish_plan(dataclasses.replace(new_plan, planner_data=theirs))
 
     def _dedup_save_plans(self, all_plans: list[SavePlan]) -> list[SavePlan]:
@@ -113,7 +121,7 @@ class AuditedSavePlanner(DefaultSavePlanner):
 
         def is_kept(item: WriteItem, rank: int) -> bool:
             key = item.index if item.type is WriteItemType.SHARD else item.index.fqn
-            return not self._is_loose(item.index.fqn) or first_holder.setdefault(key, rank) == rank
+            return not self._is_exempt(item.index.fqn) or first_holder.setdefault(key, rank) == rank
 
         plans = [
             dataclasses.replace(plan, items=[item for item in plan.items if is_kept(item, rank)])
@@ -121,18 +129,7 @@ class AuditedSavePlanner(DefaultSavePlanner):
         ]
         return super()._dedup_save_plans(plans)
 
-    def _compare(self, fingerprints: list[list[bytes]]) -> None:
-        audit, finding, self._audit, self._finding = self._audit, self._finding, None, None
-        if audit and (finding := finding or audit.check_agreement(fingerprints)):
-            raise finding
-
-    def _forget_cached_plans(self) -> None:
-        """The coordinator has cached a plan that the ranks never took."""
-        caches = self._cached_save_plan, self._cached_final_save_plan, self._cached_all_plans, self._cached_global_plan
-        for cache in (*caches, self._cached_metadata):
-            cache.pop(self._cached_plans_key, None)
-
-    def _is_loose(self, name: str) -> bool:
+    def _is_exempt(self, name: str) -> bool:
         return self._may_differ.match(name) is not None
 
     def _path(self, name: str) -> tuple[str | int, ...]:
@@ -145,42 +142,51 @@ def _kind(name: str, value: Any) -> Kind:
     return Kind.PARAMETER if role is Role.MODEL else Kind(role)
 
 
-def _check_forms(census: HolderIndex) -> KeyCollisionError | None:
+def _check_forms(index: HolderIndex) -> KeyCollisionError | None:
     """DCP tells shards apart by their offsets alone, so it would drop one that overlaps another's start."""
-    if finding := check_uniformity(census):
+    if finding := check_uniformity(index):
         return finding
-    shards = {name: [box for box in census.holdings[name].shards if all(box[1])] for name in torn_names(census)}
+    shards = {name: [box for box in index.keys[name].shards if all(box[1])] for name in torn_names(index)}
     names = [name for name, boxes in shards.items() if len({offsets for offsets, _ in boxes}) < len(boxes)]
-    return collision(census, names, "tensors that are sharded differently", RENUMBERED) if names else None
+    return collision(index, names, "tensors that are sharded differently", RENUMBERED) if names else None
 
 
-class _RanksOverStore(Collectives):
+class _CollectivesOverStore(Collectives):
     """A planner is not told its process group and may run beside training, so it talks through the job's store."""
 
-    def __init__(self, orders: _Orders, is_coordinator: bool) -> None:
-        self.rank, self.size = orders.rank, orders.size
-        self._channel = orders.channel
+    def __init__(self, plan: _RankPlan, is_coordinator: bool) -> None:
+        self.rank, self.size, self.is_coordinator = plan.rank, plan.size, is_coordinator
+        self._channel = plan.channel
         self._round = 0
-        self._decides = is_coordinator
-        # A connection of its own, as one that waits blocks all its other users.
-        shared: Any = dist.distributed_c10d._get_default_store() if self.size > 1 else None
-        self._store: Any = shared.clone() if shared is not None else None
+        self._store: Any = _torch.connect_to_job_store() if self.size > 1 else None
 
-    def _gather(self, report: Any) -> list[Any] | None:
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
         self._round += 1
-        self._send("report", self.rank, report)
-        return [self._receive("report", rank) for rank in range(self.size)] if self._decides else None
+        self._send(self.rank, value)
+        return [self._receive(rank) for rank in range(self.size)] if self.is_coordinator else []
 
-    def _scatter(self, answers: list[Any] | None) -> Any:
-        for rank, answer in enumerate(answers or ()):
-            self._send("answer", rank, answer)
-        return self._receive("answer", self.rank)
+    def scatter(self, values: Sequence[T]) -> T:
+        if self.size == 1:
+            return values[0]
+        self._round += 1
+        if self.is_coordinator:
+            for rank, value in enumerate(values):
+                self._send(rank, value)
+        return self._receive(self.rank)
 
-    def _send(self, kind: str, rank: int, message: Any) -> None:
-        self._store.set(f"{self._channel}/{self._round}/{kind}/{rank}", pickle.dumps(message))
+    def broadcast(self, value: T) -> T:
+        return self.scatter([value] * self.size)
 
-    def _receive(self, kind: str, rank: int) -> Any:
-        key = f"{self._channel}/{self._round}/{kind}/{rank}"
+    def max(self, number: int) -> int:
+        return self.broadcast(max(self.gather(number), default=0))
+
+    def _send(self, rank: int, message: Any) -> None:
+        self._store.set(f"{self._channel}/{self._round}/{rank}", pickle.dumps(message))
+
+    def _receive(self, rank: int) -> Any:
+        key = f"{self._channel}/{self._round}/{rank}"
         message = pickle.loads(self._store.get(key))
         self._store.delete_key(key)
         return message

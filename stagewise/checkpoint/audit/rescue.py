@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.format.builder import Builder, build_checkpoint
-from stagewise.checkpoint.run.step_folders import name_aside
+from stagewise.checkpoint.format.folder_names import name_aside
 from stagewise.checkpoint.state.shards import LocalShard
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import ConfigError, StagewiseError
@@ -18,24 +18,23 @@ from stagewise.names import summarize_names
 
 
 def refuse_with_rescue(
-    refusal: StagewiseError, ranks: Collectives, store: Store | PathLike, shards: Sequence[LocalShard]
+    refusal: StagewiseError, collectives: Collectives, store: Store | PathLike, shards: Sequence[LocalShard]
 ) -> StagewiseError:
     """Write the rescue folder beside ``store``, and return the refusal with where it is. It is collective."""
-
-    def note(reports: list[tuple[int, list[str]]]) -> str:
-        if not any(count for count, _ in reports):
-            return ""
-        left_out = {name for _, names in reports for name in names}
-        but = f" It is without {summarize_names(left_out)}, which is not plain data." if left_out else ""
-        return f" Every rank's own copy is in {folder}, which `stagewise repair` reads.{but}"
-
     try:
-        name = ranks.on_first(lambda: name_aside(open_store(store), "rescue"))
-        folder = ranks.each(lambda: open_store(store).sibling(name))
-        where = ranks.agree(lambda: (len(shards), _write_own_copy(folder, shards, ranks.rank, ranks.size)), note)
+        name = collectives.on_coordinator("naming the rescue folder", lambda: name_aside(open_store(store), "rescue"))
+        with collectives.all_or_none("writing the rescue folder"):
+            folder = open_store(store).sibling(name)
+            own_left_out = _write_own_copy(folder, shards, collectives.rank, collectives.size)
+        reports = collectives.all_gather((len(shards), own_left_out))
     except StagewiseError as failure:
         return type(refusal)(f"{refusal}\nNothing was committed, and the rescue folder failed too: {failure}")
-    return type(refusal)(f"{refusal}\nNothing was committed.{where}")
+    message = f"{refusal}\nNothing was committed."
+    if any(count for count, _ in reports):
+        message += f" Every rank's own copy is in {folder}, which `stagewise repair` reads."
+    if left_out := {name for _, names in reports for name in names}:
+        message += f" It is without {summarize_names(left_out)}, which is not plain data."
+    return type(refusal)(message)
 
 
 def _write_own_copy(folder: Store, shards: Sequence[LocalShard], rank: int, world_size: int) -> list[str]:

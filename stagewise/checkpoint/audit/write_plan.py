@@ -24,15 +24,15 @@ _REMEDIES = {
 
 
 class Batch(NamedTuple):
-    """Claims of one rank whose fingerprints travel, and are compared, as one string."""
+    """Shards of one rank whose fingerprints travel, and are compared, as one string."""
 
     positions: list[int]
     all_on_host: bool
 
 
 @dataclass
-class Share:
-    """One rank's work, as positions among its claims."""
+class Assignment:
+    """One rank's work, as positions among its shards."""
 
     write: list[int] = field(default_factory=list)
     fingerprint: list[Batch] = field(default_factory=list)
@@ -45,32 +45,32 @@ class _Comparison(NamedTuple):
     batches: list[tuple[int, int]]
 
 
-class Plan:
-    """It holds as long as the ranks' claims do, so it is made once for many saves."""
+class WritePlan:
+    """It holds as long as the ranks' names and shapes do, so it is made once for many saves."""
 
-    def __init__(self, census: HolderIndex) -> None:
-        self.census = census
-        self.shares = [Share() for _ in census.claims]
+    def __init__(self, index: HolderIndex) -> None:
+        self.index = index
+        self.assignments = [Assignment() for _ in index.infos]
         self._comparisons: dict[tuple[tuple[int, ...], bool], _Comparison] = {}
-        self._load = [0] * len(census.claims)
+        self._load = [0] * len(index.infos)
         replicated: list[list[Copy]] = []
         for name, copies in self._shards():
-            claim = census.info(copies[0])
+            info = index.info(copies[0])
             if len(copies) > 1:
-                copies = self._copies_that_must_agree(copies) if claim.kind in MODEL_KINDS else copies
+                copies = self._copies_that_must_agree(copies) if info.kind in MODEL_KINDS else copies
             if len(copies) > 1:
                 self._compare(name, copies)
-            if len(copies) > 1 and claim.nbytes:
+            if len(copies) > 1 and info.nbytes:
                 replicated.append(copies)
             else:
                 self._assign(copies[0])
-        for copies in sorted(replicated, key=lambda copies: -census.info(copies[0]).nbytes):
+        for copies in sorted(replicated, key=lambda copies: -index.info(copies[0]).nbytes):
             self._assign(min(copies, key=lambda copy: self._load[copy[0]]))
-        for share in self.shares:
-            share.write.sort()
+        for assignment in self.assignments:
+            assignment.write.sort()
 
     def check_agreement(self, fingerprints: Sequence[Sequence[bytes]]) -> KeyCollisionError | None:
-        """``fingerprints`` has, for each rank, one string for each batch of its share."""
+        """``fingerprints`` has, for each rank, one string for each batch of its assignment."""
         names: dict[str, None] = {}
         ranks: set[int] = set()
         for comparison in self._comparisons.values():
@@ -87,58 +87,58 @@ class Plan:
 
     def _shards(self) -> list[tuple[str, list[Copy]]]:
         """Each shard to store, with its copies under any of its names."""
-        census = self.census
+        index = self.index
         second_names: dict[str, list[str]] = {}
-        for alias, name in census.stored_as.items():
+        for alias, name in index.stored_as.items():
             second_names.setdefault(name, []).append(alias)
         shards = []
-        for name, holding in census.holdings.items():
-            if name in census.stored_as:
+        for name, key in index.keys.items():
+            if name in index.stored_as:
                 continue
-            for box, copies in holding.shards.items():
+            for box, copies in key.shards.items():
                 if name in second_names:
-                    copies = sorted(copies + [c for n in second_names[name] for c in census.holdings[n].shards[box]])
+                    copies = sorted(copies + [c for n in second_names[name] for c in index.keys[n].shards[box]])
                 # More ranks than rows leaves some with an empty shard. An empty tensor is stored once.
-                if all(box[1]) or (not all(holding.first.shape) and box == next(iter(holding.shards))):
+                if all(box[1]) or (not all(key.first.shape) and box == next(iter(key.shards))):
                     shards.append((name, copies))
         return shards
 
     def _copies_that_must_agree(self, copies: list[Copy]) -> list[Copy]:
-        census = self.census
-        names = {(copy[0], census.info(copy).name) for copy in copies if not census.info(copy).twin_of}
-        copies = [copy for copy in copies if (copy[0], census.info(copy).twin_of) not in names]
-        if any(census.info(copy).kind is not Kind.BUFFER for copy in copies):
+        index = self.index
+        names = {(copy[0], index.info(copy).name) for copy in copies if not index.info(copy).twin_of}
+        copies = [copy for copy in copies if (copy[0], index.info(copy).twin_of) not in names]
+        if any(index.info(copy).kind is not Kind.BUFFER for copy in copies):
             return copies
         # Replicas of one stage may differ in their buffers, as in batch-norm statistics: the first one counts.
         first_replica: dict[frozenset[str], int] = {}
-        return [c for c in copies if first_replica.setdefault(census.replica_mark[census.holder(c)], c[0]) == c[0]]
+        return [c for c in copies if first_replica.setdefault(index.replica_group[index.holder(c)], c[0]) == c[0]]
 
     def _compare(self, name: str, copies: list[Copy]) -> None:
-        claims = self.census.claims
-        key = tuple([rank for rank, _ in copies]), all([claims[rank][position].on_host for rank, position in copies])  # noqa: C419
+        infos = self.index.infos
+        key = tuple([rank for rank, _ in copies]), all([infos[rank][position].on_host for rank, position in copies])  # noqa: C419
         if key not in self._comparisons:
             self._comparisons[key] = _Comparison([], [])
             for rank in key[0]:
-                self._comparisons[key].batches.append((rank, len(self.shares[rank].fingerprint)))
-                self.shares[rank].fingerprint.append(Batch([], key[1]))
+                self._comparisons[key].batches.append((rank, len(self.assignments[rank].fingerprint)))
+                self.assignments[rank].fingerprint.append(Batch([], key[1]))
         self._comparisons[key].names.append(name)
         for (rank, batch), (_, position) in zip(self._comparisons[key].batches, copies, strict=True):
-            self.shares[rank].fingerprint[batch].positions.append(position)
+            self.assignments[rank].fingerprint[batch].positions.append(position)
 
     def _assign(self, copy: Copy) -> None:
-        self.shares[copy[0]].write.append(copy[1])
-        self._load[copy[0]] += self.census.info(copy).nbytes
+        self.assignments[copy[0]].write.append(copy[1])
+        self._load[copy[0]] += self.index.info(copy).nbytes
 
     def _disagreement(self, names: list[str], ranks: set[int]) -> KeyCollisionError:
-        census, differing = self.census, set(names)
-        if differing <= set(census.stored_as.values()):
-            aliases = [alias for alias, name in census.stored_as.items() if name in differing]
+        index, differing = self.index, set(names)
+        if differing <= set(index.stored_as.values()):
+            aliases = [alias for alias, name in index.stored_as.items() if name in differing]
             return KeyCollisionError(
                 f"{who(ranks)} hold different values for weights that are tied\n  {summarize_names(names + aliases)}\n"
                 "A tie is stored once. Keep the copies equal with TiedWeights: broadcast() after initializing, "
                 "and sum_gradients() before each optimizer step."
             )
-        kinds = {census.holdings[name].first.kind for name in names}
+        kinds = {index.keys[name].first.kind for name in names}
         kind = next(kind for kind in _REMEDIES if kind in kinds)
-        what = "different tensors" if any(census.holdings[n].first.dtype for n in names) else "different values"
-        return collision(census, names, what, _REMEDIES[kind], ranks)
+        what = "different tensors" if any(index.keys[n].first.dtype for n in names) else "different values"
+        return collision(index, names, what, _REMEDIES[kind], ranks)

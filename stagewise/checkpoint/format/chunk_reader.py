@@ -1,9 +1,10 @@
 """Reading chunks: only the bytes that are needed, straight into their tensor, and never unverified."""
 
 import io
+import logging
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -17,15 +18,22 @@ from stagewise.checkpoint.storage.store import Source, Store
 from stagewise.errors import CorruptCheckpointError
 from stagewise.names import printable
 
+logger = logging.getLogger("stagewise")
+
 _SLAB_BYTES = 16 << 20
 _MAX_OPEN_FILES = 16
 
 
 class ChunkReader:
-    """Reads from one checkpoint's data files. One thread uses it at a time."""
+    """Reads from one checkpoint's data files. One thread uses it at a time.
 
-    def __init__(self, store: Store) -> None:
+    ``read_box`` turns to a file's entry in ``mirrors`` where the file is damaged. ``scan`` does not.
+    """
+
+    def __init__(self, store: Store, mirrors: Mapping[str, str] | None = None) -> None:
         self._store = store
+        self._mirrors = mirrors or {}
+        self._damaged_files: set[str] = set()
         self._open_files: dict[str, tuple[Source, int]] = {}
         self._last_block: tuple[Any, memoryview] = (None, memoryview(b""))
         self.bytes_read = 0
@@ -42,19 +50,39 @@ class ChunkReader:
 
     def read_value(self, name: str, chunk: Chunk) -> Any:
         """A whole chunk, as the object that was saved."""
+        if chunk.checksum is not None:
+            return values.decode(io.BytesIO(self.read_archive(name, chunk)), self._where(name, chunk))
         self._check_length(name, chunk)
-        if chunk.checksum is None:
-            self.check_crc(name, chunk)
-            return values.decode(self._window(name, chunk), self._where(name, chunk))
+        self.check_crc(name, chunk)
+        return values.decode(self._window(name, chunk), self._where(name, chunk))
+
+    def read_archive(self, name: str, chunk: Chunk) -> bytearray:
+        """The verified bytes of a chunk that has no payload."""
+        self._check_length(name, chunk)
         raw = self._read(name, chunk, 0, chunk.length)
-        self._verify(name, chunk, raw, chunk.checksum)
-        return values.decode(io.BytesIO(raw), self._where(name, chunk))
+        if chunk.checksum is not None:
+            self._verify(name, chunk, raw, chunk.checksum)
+        else:
+            self.check_crc(name, chunk)
+        return raw
 
     def read_box(self, name: str, chunk: Chunk, dtype: torch.dtype, start: Shape, target: torch.Tensor) -> None:
         """Fill ``target`` with the part of a chunk that begins at ``start`` within it."""
+        try:
+            self._read_box(name, chunk, dtype, start, target)
+        except CorruptCheckpointError as damage:
+            if chunk.file not in self._mirrors:
+                raise
+            self._read_box(name, chunk._replace(file=self._mirrors[chunk.file]), dtype, start, target)
+            if chunk.file not in self._damaged_files:
+                self._damaged_files.add(chunk.file)
+                logger.warning("%s It was read from the file's mirror, which is intact.", damage)
+
+    def _read_box(self, name: str, chunk: Chunk, dtype: torch.dtype, start: Shape, target: torch.Tensor) -> None:
         box = tuple(slice(low, low + size) for low, size in zip(start, target.shape, strict=True))
         if chunk.payload is None:
-            target.copy_(self._read_foreign_tensor(name, chunk, dtype)[box])
+            tensor = self._read_foreign_tensor(name, chunk, dtype)
+            target.copy_(tensor if tensor.shape == target.shape else tensor[box])
             return
         self._verify_frame(name, chunk, dtype)
         row_bytes = math.prod(chunk.sizes[1:]) * dtype.itemsize
@@ -72,7 +100,7 @@ class ChunkReader:
             target[row : row + rows].copy_(part[(slice(None), *box[1:])])
 
     def scan(self, name: str, chunk: Chunk, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-        """Verify a chunk of a tensor, yielding its elements in flat pieces. Each piece overwrites the last."""
+        """Verify a chunk of a tensor, yielding its elements in flat blocks. Each block overwrites the last."""
         if chunk.payload is None:
             yield from self._scan_foreign(name, chunk, dtype)
             return
@@ -80,9 +108,9 @@ class ChunkReader:
         count, step = math.prod(chunk.sizes), BLOCK_BYTES // dtype.itemsize
         buffer = torch.empty(min(count, step), dtype=dtype, device="cpu")
         for first in range(0, count, step):
-            piece = buffer[: count - first]
-            self._read_payload(name, chunk, dtype, first * dtype.itemsize, host_bytes(piece))
-            yield piece
+            block = buffer[: count - first]
+            self._read_payload(name, chunk, dtype, first * dtype.itemsize, host_bytes(block))
+            yield block
 
     def check_crc(self, name: str, chunk: Chunk) -> bool:
         """Check a chunk from elsewhere by the CRCs in its archive. False if it was written without any."""

@@ -129,6 +129,14 @@ def holds_checkpoint(store: Store) -> bool:
     return METADATA in names or any(map(_DATA_FILE.fullmatch, names))
 
 
+def is_unfinished(store: Store) -> bool:
+    """Whether the folder has nothing, or only what a save or a deletion leaves when it is cut short."""
+    names = store.names()
+    if MARKER in names:
+        return not holds_checkpoint(store)
+    return all(name.startswith(TEMPORARY_PREFIX) for name in names)
+
+
 def read_contents(store: Store) -> Contents:
     """What the folder's committed checkpoint holds, whoever wrote it."""
     raw_manifest = _read_index(store, MANIFEST)

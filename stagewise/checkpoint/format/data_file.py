@@ -10,7 +10,7 @@ import xxhash
 
 from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.index import BLOCK_BYTES, Chunk, Shape
-from stagewise.checkpoint.format.tensor_bytes import host_bytes
+from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_dense
 from stagewise.checkpoint.storage.store import Sink
 
 
@@ -30,6 +30,10 @@ class DataFile:
 
     def add_tensor(self, tensor: torch.Tensor, offsets: Shape) -> Chunk:
         sizes = tuple(tensor.shape)
+        if not is_dense(tensor) or hasattr(tensor, "__tensor_flatten__"):  # Its elements are not all that it is.
+            stream = io.BytesIO()
+            torch.save(tensor.detach().cpu(), stream)
+            return self._append(stream.getvalue())._replace(offsets=offsets, sizes=sizes)
         head, tail, checksum = _frame(tensor.dtype, sizes)
         self._sink.write(head)
         digests = []
@@ -41,13 +45,17 @@ class DataFile:
         return Chunk(offsets, sizes, self._name, self._advance(length), length, checksum, len(head), "".join(digests))
 
     def add_value(self, name: str, value: Any) -> Chunk:
-        """Equal values share their bytes."""
-        raw = values.encode(name, value)
+        return self.add_archive(values.encode(name, value))
+
+    def add_archive(self, raw: bytes) -> Chunk:
+        """Add what ``torch.save`` made of a value. Equal values share their bytes."""
         if raw not in self._values:
-            self._sink.write(raw)
-            offset = self._advance(len(raw))
-            self._values[raw] = Chunk((), (), self._name, offset, len(raw), xxhash.xxh3_64_hexdigest(raw))
+            self._values[raw] = self._append(raw)
         return self._values[raw]
+
+    def _append(self, raw: bytes) -> Chunk:
+        self._sink.write(raw)
+        return Chunk((), (), self._name, self._advance(len(raw)), len(raw), xxhash.xxh3_64_hexdigest(raw))
 
     def _advance(self, length: int) -> int:
         self.length += length

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 
+from stagewise._torch import StorageInfo
 from stagewise.checkpoint.format import manifest
 from stagewise.checkpoint.format.index import DTYPES, Chunk, Contents, Entry, check_file_names
 from stagewise.checkpoint.format.key_patterns import guess_role
@@ -30,7 +31,7 @@ _OTHER_RECORDS = {
 }
 
 
-def _describe(entries: Iterable[tuple[str, Entry]]) -> dict[str, dcp.STORAGE_TYPES]:
+def describe(entries: Iterable[tuple[str, Entry]]) -> dict[str, dcp.STORAGE_TYPES]:
     """Entries in DCP's terms."""
     described: dict[str, dcp.STORAGE_TYPES] = {}
     properties: dict[torch.dtype, dcp.TensorProperties] = {}
@@ -47,21 +48,24 @@ def _describe(entries: Iterable[tuple[str, Entry]]) -> dict[str, dcp.STORAGE_TYP
 
 
 def encode(contents: Contents) -> bytes:
+    return pickle.dumps(to_dcp(contents), protocol=4)
+
+
+def to_dcp(contents: Contents) -> dcp.Metadata:
     """Stock DCP's metadata, with the layout as a JSON string: a class of ours in it would break stock readers."""
     places = {}
     for name, entry in contents.entries.items():
         for position, chunk in enumerate(entry.chunks):
             index = dcp.MetadataIndex(name, chunk.offsets, position) if entry.dtype else dcp.MetadataIndex(name)
-            places[index] = _StorageInfo(chunk.file, chunk.offset, chunk.length)
+            places[index] = StorageInfo(chunk.file, chunk.offset, chunk.length)
     summary = json.dumps({"stagewise": {"format_version": manifest.FORMAT_VERSION, **manifest.summary(contents)}})
-    metadata = dcp.Metadata(
-        state_dict_metadata=_describe(contents.entries.items()),
+    return dcp.Metadata(
+        state_dict_metadata=describe(contents.entries.items()),
         planner_data={name: contents.path_of(name) for name in contents.entries},
         storage_data=places,
         storage_meta=dcp.StorageMeta(save_id=contents.save_id, modules=[summary]),
         version=CURRENT_DCP_VERSION,
     )
-    return pickle.dumps(metadata, protocol=4)
 
 
 def decode(raw: bytes, where: str) -> Contents:

@@ -1,4 +1,4 @@
-"""What a checkpoint holds and where each piece lies. The manifest and DCP's metadata are two spellings of it."""
+"""What a checkpoint holds and where each chunk lies. The manifest and DCP's metadata are two spellings of it."""
 
 import math
 import re
@@ -85,6 +85,8 @@ class Contents:
     save_id: str = ""
     format_version: int | None = None
     """``None`` for a checkpoint that Stagewise did not write."""
+    mirrors: Mapping[str, str] = field(default_factory=dict)
+    """For each data file that is shared with other steps, a second file with the same bytes."""
 
     def names(self, role: Role) -> list[str]:
         return [name for name, entry in self.entries.items() if entry.role is role]
@@ -128,7 +130,7 @@ def _covers_once(shape: Shape, boxes: tuple[Box, ...]) -> bool:
 
 def check_file_names(contents: Contents, where: str) -> None:
     """Refuse data file names that could lead out of the checkpoint's folder."""
-    for file in contents.file_lengths():
+    for file in (*contents.file_lengths(), *contents.mirrors.values()):
         if re.search(r"[\\:\0]", file) or {"", ".", ".."} & set(file.split("/")):
             raise UnsupportedCheckpointError(
                 f"{where} names the data file {file!r}, which is outside the checkpoint's folder. "

@@ -25,6 +25,7 @@ def encode(contents: Contents, metadata: bytes) -> bytes:
         "save_id": contents.save_id,
         "metadata_checksum": xxhash.xxh3_64_hexdigest(metadata),
         **summary(contents),
+        **({"mirrors": dict(contents.mirrors)} if contents.mirrors else {}),
         "model_keys": contents.names(Role.MODEL),
         "entries": {name: _entry_to_json(entry) for name, entry in contents.entries.items()},
     }
@@ -65,6 +66,7 @@ def decode(raw: bytes, where: str) -> tuple[Contents, str]:
             world_size=int(body["world_size"]),
             save_id=body["save_id"],
             format_version=version,
+            mirrors=dict(body.get("mirrors", {})),
         )
         check_file_names(contents, where)
         if absent := [name for name in body["model_keys"] if name not in contents.entries]:

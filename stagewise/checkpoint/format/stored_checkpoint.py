@@ -18,7 +18,7 @@ class StoredCheckpoint:
     def __init__(self, path: PathLike | Store) -> None:
         self.store = open_store(path)
         self.contents = commit.read_contents(self.store)
-        self.chunks = ChunkReader(self.store)
+        self.chunks = ChunkReader(self.store, self.contents.mirrors)
 
     def __enter__(self) -> Self:
         return self

@@ -14,11 +14,12 @@ import torch.distributed.checkpoint as dcp
 from stagewise.checkpoint.collectives import Collectives, calling_dcp
 from stagewise.checkpoint.format.index import Role
 from stagewise.checkpoint.format.keys import CheckpointKeys
+from stagewise.checkpoint.format.state_dict import nest
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.load.exclusion import Exclusion
 from stagewise.checkpoint.load.matching import Match, judge
-from stagewise.checkpoint.load.planner import ReadPlanner
-from stagewise.checkpoint.load.reader import VerifyingReader
+from stagewise.checkpoint.load.planner import MatchedTensorsPlanner
+from stagewise.checkpoint.load.reader import SelectedTensorsReader
 from stagewise.checkpoint.state.items import Models, as_parts, model_keys
 from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers
 from stagewise.checkpoint.state.restore_model import ModelRestore
@@ -57,17 +58,18 @@ class LoadReport:
     bytes_read: int = 0
     seconds: float = 0.0
     cast: list[str] = field(default_factory=list)
-    """Model keys that were saved in another floating-point dtype. Moments of that dtype are cast with them."""
+    """Model keys that were saved in another floating-point dtype. Their optimizer state is cast with them."""
 
 
 def load(
-    path: PathLike,
+    path: PathLike | Store,
     *,
     model: Models,
     optimizer: Optimizers = None,
     strict: bool = True,
     layout: Layout | None = None,
     exclude: Collection[str] = (),
+    require_optimizer: bool = True,
     process_group: dist.ProcessGroup | None = None,
 ) -> LoadReport:
     """Load a checkpoint of any layout, in place. Every rank calls it, and an error is raised on all of them.
@@ -83,39 +85,23 @@ def load(
         layout: The present layout. With it, a tied weight that was saved under one name fills all its names.
         exclude: What to leave unread: "model", "optimizer", "extra", "per_rank", top-level keys of the last two,
             or modules and keys of the model, with their optimizer state.
-        process_group: The ranks that take part; by default, all.
+        require_optimizer: If false, a checkpoint of weights alone loads and leaves ``optimizer`` as it is.
+        process_group: The ranks that take part; by default all, over gloo.
     """
-    return load_on(
-        Collectives(process_group), path, model, optimizer, layout, exclude, strict=strict, need_optimizer=True
-    )
-
-
-def load_on(
-    ranks: Collectives,
-    path: PathLike | Store,
-    model: Models,
-    optimizer: Optimizers,
-    layout: Layout | None,
-    exclude: Collection[str],
-    *,
-    strict: bool,
-    need_optimizer: bool,
-) -> LoadReport:
     started = time.monotonic()
+    collectives = Collectives(process_group)
     with contextlib.ExitStack() as stack:
-        opened: list[_Restore] = []
-
-        def match() -> Match:
+        with collectives.all_or_none("matching names"):
             stored = stack.enter_context(StoredCheckpoint(path))
-            opened.append(_Restore(stored, model, optimizer, layout, Exclusion(exclude)))
-            return opened[0].match(need_optimizer)
-
-        verdict = ranks.agree(match, lambda matches: judge(opened[0].catalog, matches, strict))
-        restore = opened[0]
-        extra, per_rank = ranks.each(lambda: restore.read(ranks))
-    ranks.each(restore.apply)
-    stored = restore.catalog.stored
-    if verdict.fresh and ranks.rank == 0:
+            restore = _Restore(stored, model, optimizer, layout, Exclusion(exclude))
+            match = restore.match(require_optimizer)
+        matches = collectives.gather(match)
+        verdict = collectives.on_coordinator("matching names", lambda: judge(restore.stored_keys, matches, strict))
+        with collectives.all_or_none("reading"):
+            extra, per_rank = restore.read(collectives)
+    with collectives.all_or_none("applying the state"):
+        restore.apply()
+    if verdict.fresh and collectives.is_coordinator:
         logger.warning(
             "%s has no optimizer state for %s: it starts afresh.", stored.store, summarize_names(verdict.fresh)
         )
@@ -123,7 +109,7 @@ def load_on(
         path=str(stored.store),
         extra=extra,
         layout=stored.contents.layout,
-        has_optimizer=restore.catalog.has_optimizer,
+        has_optimizer=restore.stored_keys.has_optimizer,
         per_rank=per_rank,
         degrees=stored.contents.degrees,
         details=stored.contents.details,
@@ -145,23 +131,23 @@ class _Restore:
         self._exclude = exclude
         parts = as_parts(model)
         keys = model_keys(parts)
-        self.catalog = CheckpointKeys(stored, {key.name for key in keys})
+        self.stored_keys = CheckpointKeys(stored, {key.name for key in keys})
         excluded = {key.name for key in keys if exclude.covers(key.name)}
-        self._model = ModelRestore(parts, [key for key in keys if key.name not in excluded], self.catalog, layout)
+        self._model = ModelRestore(parts, [key for key in keys if key.name not in excluded], self.stored_keys, layout)
         self._optimizers = [] if Role.OPTIMIZER in exclude.roles else as_optimizers(optimizer)
         unloaded = {*excluded, *self._model.missing, *self._model.mismatched}
-        restored = self._optimizers if self.catalog.has_optimizer else []
-        self._optimizer = OptimizerRestore(restored, parts, self.catalog, self._model.tied, unloaded)
-        self._extra = self._wanted(self.catalog.extra, Role.EXTRA, 0)
+        restored = self._optimizers if self.stored_keys.has_optimizer else []
+        self._optimizer = OptimizerRestore(restored, parts, self.stored_keys, self._model.tied, unloaded)
+        self._extra = self._wanted(self.stored_keys.extra, Role.EXTRA, 0)
         self._per_rank = self._wanted(stored.contents.names(Role.PER_RANK), Role.PER_RANK, 2)
 
-    def match(self, need_optimizer: bool) -> Match:
+    def match(self, require_optimizer: bool) -> Match:
         model, optimizer = self._model, self._optimizer
-        lacks_optimizer = need_optimizer and self._optimizers and not self.catalog.has_optimizer
-        catalog, exclude = self.catalog, self._exclude
-        excluded = {name for name in catalog.model if exclude.covers(name.removeprefix(catalog.prefix))}
+        lacks_optimizer = require_optimizer and self._optimizers and not self.stored_keys.has_optimizer
+        stored_keys, exclude = self.stored_keys, self._exclude
+        excluded = {name for name in stored_keys.model if exclude.covers(name.removeprefix(stored_keys.prefix))}
         return Match(
-            save_id=self.catalog.stored.contents.save_id,
+            save_id=self.stored_keys.stored.contents.save_id,
             missing=model.missing + ([Role.OPTIMIZER.value] if lacks_optimizer else []),
             mismatched=model.mismatched | optimizer.mismatched,
             fresh=optimizer.fresh,
@@ -171,15 +157,18 @@ class _Restore:
             unused_exclusions=exclude.unused,
         )
 
-    def read(self, ranks: Collectives) -> tuple[dict[str, Any], dict[str, Any]]:
-        stored = self.catalog.stored
-        per_rank = self._per_rank if stored.contents.world_size == ranks.size else []
-        own = [name for name in per_rank if stored.contents.path_of(name)[1] == str(ranks.rank)]
-        values = self.catalog.read_nested(self._extra, 0), self.catalog.read_nested(own, 2)
+    def read(self, collectives: Collectives) -> tuple[dict[str, Any], dict[str, Any]]:
+        stored = self.stored_keys.stored
+        per_rank = self._per_rank if stored.contents.world_size == collectives.size else []
+        own = [name for name in per_rank if stored.contents.path_of(name)[1] == str(collectives.rank)]
+        values = self.stored_keys.read_nested(self._extra, 0), self.stored_keys.read_nested(own, 2)
         tensors = ([] if Role.MODEL in self._exclude.roles else self._model.tensors()) + self._optimizer.read_values()
-        reader = VerifyingReader(stored, [name for name, _ in tensors])
-        with calling_dcp(1):
-            dcp.load({}, storage_reader=reader, planner=ReadPlanner(tensors, stored.contents.entries), no_dist=True)
+        by_name = dict(tensors)
+        planner = MatchedTensorsPlanner([(name, tensor) for name, tensor in tensors if by_name[name] is not tensor])
+        with calling_dcp(1):  # Each rank reads by itself, so no plan is sent.
+            dcp.load(
+                nest(by_name), storage_reader=SelectedTensorsReader(stored, by_name), planner=planner, no_dist=True
+            )
         return values
 
     @torch.no_grad()
@@ -189,6 +178,6 @@ class _Restore:
         self._optimizer.apply()
 
     def _wanted(self, names: list[str], role: Role, depth: int) -> list[str]:
-        path_of = self.catalog.stored.contents.path_of
+        path_of = self.stored_keys.stored.contents.path_of
         wanted = [name for name in names if not self._exclude.covers(str(path_of(name)[depth]))]
         return [] if role in self._exclude.roles else wanted

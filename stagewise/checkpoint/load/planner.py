@@ -1,50 +1,53 @@
 """The planner with which ``dcp.load`` fills live tensors: which part of which chunk each local shard needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, ReadItem
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, Metadata, ReadItem
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from stagewise.checkpoint.format.index import Box, Chunk, Entry, Shape
+from stagewise.checkpoint.format.index import Box, Shape
+from stagewise.checkpoint.format.state_dict import flatten
 from stagewise.checkpoint.state.shards import shards_of
 
 
-class ReadPlanner(DefaultLoadPlanner):
-    """Takes pairs of a stored name and a tensor in place of a state dict.
+class MatchedTensorsPlanner(DefaultLoadPlanner):
+    """Plans for a state dict of tensors whose names and shapes are known to match, and so does not check them again.
 
-    Two stages of one rank may each have a tensor for one name, which a dict cannot say. And the names are matched
-    by now, so DCP need not walk them again.
+    Args:
+        repeats: Further tensors for names in the state dict. Two stages of one rank may each have one.
     """
 
-    def __init__(self, targets: Sequence[tuple[str, torch.Tensor]], entries: Mapping[str, Entry]) -> None:
+    def __init__(self, repeats: Sequence[tuple[str, torch.Tensor]]) -> None:
         super().__init__()
-        self._targets = targets
-        self._entries = entries
+        self._repeats = repeats
         self._views: list[torch.Tensor] = []
 
-    def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
-        """The tensors are fixed at construction."""
+    def set_up_planner(
+        self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False
+    ) -> None:
+        self.state_dict = flatten(state_dict)
+        self._stored: dict[str, Any] = metadata.state_dict_metadata if metadata else {}
 
     @torch.no_grad()
     def create_local_plan(self) -> LoadPlan:
         items = []
         known_offsets: dict[object, list[Shape]] = {}
-        for name, tensor in self._targets:
+        for name, tensor in (*self.state_dict.items(), *self._repeats):
             for offsets, shard in shards_of(name, tensor, known_offsets):
-                for position, chunk in enumerate(self._entries[name].chunks):
+                for position, chunk in enumerate(self._stored[name].chunks):
                     if box := _overlap(chunk, offsets, tuple(shard.shape)):
                         items.append(self._item(MetadataIndex(name, None, position), chunk, box, offsets, shard))
-        # The reader writes to their memory, unseen by autograd and by whatever else watches for changes.
-        torch.autograd.graph.increment_version(self._views)
         return LoadPlan(items)
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
         return self._views[read_item.dest_index.index or 0]
 
-    def _item(self, source: MetadataIndex, chunk: Chunk, box: Box, offsets: Shape, shard: torch.Tensor) -> ReadItem:
+    def _item(
+        self, source: MetadataIndex, chunk: ChunkStorageMetadata, box: Box, offsets: Shape, shard: torch.Tensor
+    ) -> ReadItem:
         start, sizes = box
         in_shard, in_chunk = _relative(start, offsets), _relative(start, chunk.offsets)
         if sizes != shard.shape:
@@ -54,7 +57,7 @@ class ReadPlanner(DefaultLoadPlanner):
         return ReadItem(LoadItemType.TENSOR, destination, in_shard, source, in_chunk, torch.Size(sizes))
 
 
-def _overlap(chunk: Chunk, offsets: Shape, sizes: Shape) -> Box | None:
+def _overlap(chunk: ChunkStorageMetadata, offsets: Shape, sizes: Shape) -> Box | None:
     if (chunk.offsets, chunk.sizes) == (offsets, sizes):
         return offsets, sizes
     start, lengths = [], []

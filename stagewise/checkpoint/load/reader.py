@@ -1,54 +1,120 @@
-"""The storage reader with which ``dcp.load`` fills live tensors from verified chunks."""
+"""The storage reader with which ``dcp.load`` verifies every byte that it reads."""
 
+import dataclasses
+import io
+import logging
+import os
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, ReadItem, StorageReader
+from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
+from stagewise.checkpoint.format import dcp_metadata
 from stagewise.checkpoint.format.index import Chunk
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.errors import ConfigError, StagewiseError
+from stagewise.names import printable
+
+logger = logging.getLogger("stagewise")
 
 
-class VerifyingReader(StorageReader):
-    """Serves the tensors called ``names``."""
+class VerifiedStorageReader(StorageReader):
+    """A reader for ``dcp.load``, with any planner, in place of ``FileSystemReader``.
 
-    def __init__(self, stored: StoredCheckpoint, names: Collection[str]) -> None:
-        self._stored = stored
-        self._entries = {name: stored.contents.entries[name] for name in names}
+    It opens only a committed checkpoint, and checks each block against its checksum, or against the archive's CRC if
+    stock DCP wrote it. Damage is a ``CorruptCheckpointError``, which DCP wraps in a ``CheckpointException``; the state
+    dict may then be half loaded. Values that are no tensors go to the planner, and DCP's default one unpickles them.
+
+    Args:
+        path: A folder or an fsspec URL.
+    """
+
+    _stored: StoredCheckpoint
+
+    def __init__(self, path: PathLike | Store) -> None:
+        self._store = open_store(path)
 
     @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return True
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return isinstance(checkpoint_id, str | os.PathLike)
 
-    def reset(self, checkpoint_id: Any = None) -> None:
-        """The folder is fixed at construction."""
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            self._store = open_store(checkpoint_id)
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        """``ReadPlanner`` works from the entries, so nothing is converted for DCP."""
-        return Metadata({})
+    def read_metadata(self) -> Metadata:  # type: ignore[override]  # With **kwargs, DCP would look for a rank's own.
+        try:
+            self._stored = StoredCheckpoint(self._store)
+        except StagewiseError as error:
+            logger.error("%s", error)  # dcp.load replaces it with "metadata is None".
+            raise
+        return dcp_metadata.to_dcp(self._stored.contents)
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        for name in self._entries:
-            self._stored.check_coverage(name)
+        """``read_metadata`` has opened the checkpoint."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        """Read each file from front to back."""
-        return LoadPlan(sorted(plan.items, key=lambda item: (self._chunk(item).file, self._chunk(item).offset)))
+        for name in {item.storage_index.fqn for item in plan.items if item.type is LoadItemType.TENSOR}:
+            self._stored.check_coverage(name)
+        return dataclasses.replace(plan, storage_data=self._stored.contents.save_id)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if others := [rank for rank, plan in enumerate(plans) if plan.storage_data != plans[0].storage_data]:
+            raise ConfigError(
+                f"ranks 0 and {others[0]} opened different checkpoints (rank 0: {self._store}). "
+                "Nothing was loaded. Give all ranks the same path, on storage that they share."
+            )
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        with torch.no_grad():
-            for item in plan.items:
-                name, target = item.storage_index.fqn, planner.resolve_tensor(item).detach()
-                if target.numel() and (dtype := self._entries[name].dtype):
-                    self._stored.chunks.read_box(name, self._chunk(item), dtype, tuple(item.storage_offsets), target)
+        reads = [(self._chunk(item), item) for item in plan.items]
+        reads.sort(key=lambda read: (read[0].file, read[0].offset))  # Each file from front to back.
+        with self._stored.chunks as chunks, torch.no_grad():
+            for chunk, item in reads:
+                name = item.storage_index.fqn
+                if item.type is LoadItemType.BYTE_IO:
+                    planner.load_bytes(item, io.BytesIO(chunks.read_archive(name, chunk)))
+                    continue
+                target, dtype = planner.resolve_tensor(item).detach(), self._stored.contents.entries[name].dtype
+                if dtype is None or target.shape != item.lengths:
+                    raise ConfigError(f"the planner's tensor for {printable(name)} does not fit what is stored.")
+                if target.numel():
+                    # We write to its memory, unseen by autograd and by whatever else watches for changes.
+                    torch.autograd.graph.increment_version(target)
+                    chunks.read_box(name, chunk, dtype, tuple(item.storage_offsets), target)
+                planner.commit_tensor(item, target)
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
     def _chunk(self, item: ReadItem) -> Chunk:
-        return self._entries[item.storage_index.fqn].chunks[item.storage_index.index or 0]
+        index = item.storage_index
+        chunks, hint = self._stored.contents.entries[index.fqn].chunks, index.index or 0
+        if index.offset is None or (hint < len(chunks) and chunks[hint].offsets == index.offset):
+            return chunks[hint]
+        return {chunk.offsets: chunk for chunk in chunks}[index.offset]
+
+
+class SelectedTensorsReader(VerifiedStorageReader):
+    """Offers only the tensors called ``names``, of a checkpoint that is open: its other entries cost a rank nothing."""
+
+    def __init__(self, stored: StoredCheckpoint, names: Collection[str]) -> None:
+        super().__init__(stored.store)
+        self._stored = stored
+        self._names = names
+
+    def read_metadata(self) -> Metadata:  # type: ignore[override]
+        entries = self._stored.contents.entries
+        return Metadata(dcp_metadata.describe((name, entries[name]) for name in self._names))
+
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Here too, since a shard that lies wholly in a gap has nothing to read."""
+        for name in self._names:
+            self._stored.check_coverage(name)
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan

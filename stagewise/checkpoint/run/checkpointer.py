@@ -3,21 +3,24 @@
 import contextlib
 import dataclasses
 import logging
+import os
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any, Self
 
 from stagewise.checkpoint.collectives import Collectives
-from stagewise.checkpoint.load.loader import LoadReport, load_on
+from stagewise.checkpoint.load.loader import LoadReport, load
+from stagewise.checkpoint.run.locked_folder import LockedFolder
 from stagewise.checkpoint.run.resume import resume_newest
-from stagewise.checkpoint.run.retention import Retention
+from stagewise.checkpoint.run.retention import Retention, is_count
 from stagewise.checkpoint.run.step_folders import RunFolder
-from stagewise.checkpoint.save.background import BackgroundSave, steps_waiting_for_snapshots
+from stagewise.checkpoint.save.background import BackgroundSave
 from stagewise.checkpoint.save.saver import Saver, SaveReport, empty_contents
-from stagewise.checkpoint.save.staging import Snapshot, StagingRequest
-from stagewise.checkpoint.state.items import Item, Models, changes_only_in_step, collect, detached
-from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers
+from stagewise.checkpoint.save.staging import Stager
+from stagewise.checkpoint.state.items import Item, Models, collect
+from stagewise.checkpoint.state.optimizers import Optimizers
 from stagewise.checkpoint.storage import PathLike, open_store
 from stagewise.errors import ConfigError
 from stagewise.pipeline.layout import Layout
@@ -34,13 +37,14 @@ class Checkpointer:
         optimizer: One optimizer or a list.
         layout: From ``plan_stages``. With it, each save is also checked against the unsplit model.
         keep: How many steps to keep; 0 keeps all.
-        background: Return from ``save`` at once. Weights and moments are copied during the next forward and
-            backward, and ``optimizer.step()`` waits for that. Call ``wait_for_snapshot`` before any other change.
-        read_only: Only resume: claim nothing, and move or delete nothing.
+        background: Return from ``save`` once the state is audited and copied to host memory, and write it on a thread.
+            The loop may then change anything, in any way. The save's error is raised by the next call.
+        read_only: Only resume: lock nothing, and move or delete nothing.
         degrees: Parallel degrees to record, such as ``{"pp": 2, "tp": 4}``.
-        link_frozen: Hard-link frozen weights to the previous step's file if they have not changed.
+        link_frozen: Hard-link frozen weights from the step before if they have not changed.
         timeout: How long a rank waits for the others.
         on_saved: Called with the step and its report after each commit, on the thread that saved.
+            It may call ``steps``; in the background, it may not save, resume or close.
     """
 
     def __init__(
@@ -59,23 +63,26 @@ class Checkpointer:
         on_saved: Callable[[int, SaveReport], None] | None = None,
     ) -> None:
         self._model, self._optimizer, self._layout, self._degrees = model, optimizer, layout, degrees
-        self._background, self._link_frozen, self._on_saved = background, link_frozen, on_saved
+        self._link_frozen, self._on_saved = link_frozen, on_saved
         self._writable = not read_only
+        self._process = os.getpid()
+        self._stager = Stager() if background else None
         self._pending: BackgroundSave | None = None
-        self._snapshot = Snapshot()
+        self._callback_thread: int | None = None
         self._resources = contextlib.ExitStack()
         # Groups of its own: a background save must never interleave with training's collectives, or with ours.
-        self._ranks = self._resources.enter_context(Collectives.on_new_group(timeout))
-        self._saving_ranks = (
-            self._resources.enter_context(Collectives.on_new_group(timeout)) if background else self._ranks
+        self._collectives = self._resources.enter_context(Collectives.on_new_group(timeout))
+        self._save_collectives = (
+            self._resources.enter_context(Collectives.on_new_group(timeout)) if background else self._collectives
         )
-        self._saver = Saver(self._saving_ranks)
+        self._saver = Saver(self._save_collectives)
         try:
-            self._keeper = self._ranks.each(lambda: self._set_up(folder, keep))
-            self.folder = self._keeper.folder
+            with self._collectives.all_or_none("checking the arguments"):
+                self.folder = RunFolder(open_store(folder))
+                self._locked_folder = LockedFolder(self.folder, Retention(keep))
             if self._writable:
-                self._resources.callback(self._keeper.close)
-                self._keeper.open(self._ranks)
+                self._resources.callback(self._locked_folder.close)
+                self._locked_folder.open(self._collectives)
         except BaseException:
             self._resources.close()
             raise
@@ -89,26 +96,36 @@ class Checkpointer:
 
     def audit(self) -> None:
         """Check ownership and completeness now, so that a wrong split costs seconds and not the first interval."""
-        self.wait()
+        self._begin("audit")
         self._saver.audit(lambda: self._collect(None, None), self._layout)
 
     def steps(self) -> list[int]:
-        """The steps that hold a checkpoint, oldest first."""
+        """The steps that hold a checkpoint, oldest first. In ``on_saved`` or a forked child, it is not collective."""
+        if self._in_callback() or self._in_child():
+            return self.folder.steps()
         self.wait()
-        return self._ranks.on_first(self.folder.steps)
+        return self._collectives.on_coordinator("listing the steps", self.folder.steps)
 
     def resume(self, step: int | None = None, *, exclude: Collection[str] = ()) -> LoadReport | None:
         """Load the newest step that verifies, or exactly ``step``. ``None`` means that the folder has no checkpoint.
 
         Later steps, damaged or abandoned, are set aside and never deleted. ``exclude`` is as for ``load``.
         """
+        self._begin("resume")
 
         def load_step(number: int) -> LoadReport:
-            state = self._model, self._optimizer, self._layout, exclude
-            report = load_on(self._ranks, self.folder.step(number), *state, strict=True, need_optimizer=False)
+            report = load(
+                self.folder.step(number),
+                model=self._model,
+                optimizer=self._optimizer,
+                layout=self._layout,
+                exclude=exclude,
+                require_optimizer=False,
+                process_group=self._collectives.group,
+            )
             return dataclasses.replace(report, step=number)
 
-        report = resume_newest(self._ranks, self.folder, self.steps(), step, load_step, self._writable)
+        report = resume_newest(self._collectives, self.folder, step, load_step, self._writable)
         if report and self._optimizer is not None and not report.has_optimizer:
             logger.warning("%s holds weights only, so the optimizer starts afresh.", report.path)
         return report
@@ -130,28 +147,24 @@ class Checkpointer:
         """As ``save``, for callers that choose or convert the named state themselves."""
         if not self._writable:
             raise ConfigError("this Checkpointer is closed or read-only, so it cannot save.")
-        self.wait()
-        started = time.monotonic()
-        if not self._background:
-            return self._save(step, items, details, started, None, lambda: None)
+        self._begin("save")
+        if not self._stager:
+            return self._prepare(step, items, details)()
+        pending = BackgroundSave()
         try:
-            kept = [item if changes_only_in_step(item) else detached(item) for item in items()]
-            details = empty_contents(None, None, details, 0).details
-            moment, items = StagingRequest(kept), lambda: kept
-        except Exception as error:  # The other ranks learn of it in the audit, and all raise together.
-            moment, items = None, _raising(error)
-        self._pending = BackgroundSave(lambda copied: self._save(step, items, details, started, moment, copied))
-        if not as_optimizers(self._optimizer):  # Without an optimizer, nothing says when the weights change.
-            self.wait_for_snapshot()
+            pending.start(self._prepare(step, items, details))
+        except Exception as error:
+            pending.fail(error)
+        self._pending = pending
         return None
 
     def wait_for_snapshot(self) -> None:
-        """Block until a background save no longer reads the live tensors. It is not collective."""
-        if self._pending:
-            self._pending.wait_for_snapshot()
+        """Return at once: when ``save`` has returned, it no longer reads the live tensors."""
 
     def wait(self) -> SaveReport | None:
         """Block until a background save is committed, and raise its error if it failed."""
+        if self._in_callback() or self._in_child():  # The save is committed, or is the parent's.
+            return None
         if self._pending:
             self._pending.finish()  # If this is interrupted, the save still runs and must not be forgotten.
         pending, self._pending = self._pending, None
@@ -159,59 +172,82 @@ class Checkpointer:
 
     def raise_if_failed(self) -> None:
         """Raise a background save's error at the same step on all ranks, without waiting for one that still runs."""
-        if self._pending and self._ranks.highest(self._pending.failed):
+        if self._in_callback() or self._in_child():
+            return
+        if self._pending and self._collectives.max(self._pending.failed):
             self.wait()
 
     def close(self) -> None:
-        """Wait for the last save and give up the folder."""
+        """Wait for the last save and unlock the folder. In a forked child it does nothing."""
+        if self._in_child():
+            return
+        self._refuse_on_saving_thread("close")
         self._writable = False
         if self._pending:
             self._pending.finish()
-        self._snapshot = Snapshot()
+        if self._stager:
+            self._stager.close()
         with self._resources:
             self.wait()
 
-    def _set_up(self, folder: PathLike, keep: int) -> Retention:
-        if self._background:
-            self._resources.enter_context(steps_waiting_for_snapshots())
-        return Retention(RunFolder(open_store(folder)), keep)
-
     def _collect(self, extra: Mapping[str, Any] | None, per_rank: Mapping[str, Any] | None) -> list[Item]:
-        return collect(self._model, self._optimizer, extra, per_rank, self._ranks.rank)
+        return collect(self._model, self._optimizer, extra, per_rank, self._collectives.rank)
 
-    def _save(
-        self,
-        step: int,
-        items: Callable[[], list[Item]],
-        details: Mapping[str, Any] | None,
-        started: float,
-        moment: StagingRequest | None,
-        copied: Callable[[], None],
-    ) -> SaveReport:
-        ranks = self._saving_ranks
-        ranks.agree(lambda: step, self._keeper.before_save)
+    def _prepare(
+        self, step: int, items: Callable[[], list[Item]], details: Mapping[str, Any] | None
+    ) -> Callable[[], SaveReport]:
+        """Do all that reads live state, and return the rest of the save."""
+        collectives, started = self._save_collectives, time.monotonic()
+        steps = collectives.gather(step if is_count(step) else repr(step))
+        with collectives.coordinator_decides("checking the step"):
+            if not all(is_count(given) and given == step for given in steps):
+                listed = ", ".join(dict.fromkeys(map(str, steps)))
+                raise ConfigError(f"all ranks must save the same step, a whole number from 0 up; they gave {listed}.")
+        with collectives.all_or_none("checking the arguments"):
+            contents = empty_contents(self._layout, self._degrees, {"step": step, **(details or {})})
         store = self.folder.step(step)
-        with moment.side_stream() if moment else contextlib.nullcontext():
-            pieces = self._saver.stage(store, items, self._layout)
-            if moment:
-                pieces = ranks.each(lambda: self._snapshot.take(pieces, moment))
-        copied()
-        contents = ranks.each(
-            lambda: empty_contents(self._layout, self._degrees, {"step": step, **(details or {})}, ranks.size)
-        )
-        report = self._saver.write(store, pieces, contents, started, self._link_frozen)
-        logger.info("%s", report)
-        # As one collective, or a rank whose callback fails would leave the others waiting.
-        ranks.agree(lambda: self._announce(step, report), lambda _: self._keeper.after_commit(step))
-        return report
+        state = self._saver.prepare(store, items, self._layout, self._stager)
+
+        def write() -> SaveReport:
+            with collectives.coordinator_decides("confirming the lock"):
+                self._locked_folder.before_write()
+            report = self._saver.write(store, state, contents, started, self._link_frozen)
+            logger.info("%s", report)
+            with collectives.all_or_none("on_saved"):
+                self._announce(step, report)
+            with collectives.coordinator_decides("retention"):
+                self._locked_folder.after_commit(step)
+            return report
+
+        return write
 
     def _announce(self, step: int, report: SaveReport) -> None:
         if self._on_saved:
-            self._on_saved(step, report)
+            self._callback_thread = threading.get_ident()
+            try:
+                self._on_saved(step, report)
+            finally:
+                self._callback_thread = None
 
+    def _begin(self, call: str) -> None:
+        """Wait for the last save, unless that would never end."""
+        if self._in_child():
+            raise ConfigError(
+                f"{call}() was called in a forked child of the process that made this Checkpointer. "
+                "Call it in the parent, or give the child a Checkpointer and a folder of its own."
+            )
+        self._refuse_on_saving_thread(call)
+        self.wait()
 
-def _raising(error: Exception) -> Callable[[], list[Item]]:
-    def fail() -> list[Item]:
-        raise error
+    def _refuse_on_saving_thread(self, call: str) -> None:
+        if self._stager and self._in_callback():
+            raise ConfigError(
+                f"on_saved called {call}(), which would wait for the background save that runs on_saved. "
+                "Set a flag there, and make the call from the training loop."
+            )
 
-    return fail
+    def _in_callback(self) -> bool:
+        return self._callback_thread == threading.get_ident()
+
+    def _in_child(self) -> bool:
+        return os.getpid() != self._process

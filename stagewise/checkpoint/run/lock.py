@@ -1,4 +1,4 @@
-"""A job's claim on its folder. It keeps a second job out, and ends with the job however that dies."""
+"""A job's lock on its folder. It keeps a second job out, and ends with the job however that dies."""
 
 import contextlib
 import errno
@@ -25,24 +25,30 @@ from stagewise.names import printable
 
 logger = logging.getLogger("stagewise")
 
-CLAIM_FILE = ".stagewise-claim"
+LOCK_FILE = ".stagewise-claim"
 HEARTBEAT_SECONDS = 5.0
 LEASE_SECONDS = 30.0
 
 _RELEASE_SECONDS = 5.0
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+_ATTEMPTS = 5
+_NO_LOCKS = (
+    errno.ENOSYS,
+    errno.ENOLCK,
+    errno.ENOTSUP,
+    524,
+)  # Lustre and NFS may answer 524, ENOTSUPP.
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
-class FolderClaim(Protocol):
+class FolderLock(Protocol):
     def confirm(self) -> None:
         """Raise if another job has taken the folder since."""
 
     def release(self) -> None: ...
 
 
-def claim_folder(store: Store) -> FolderClaim:
-    """Claim the folder with a file lock or, where there are none, with a lease."""
+def lock_folder(store: Store) -> FolderLock:
+    """Lock the folder with ``flock`` or, where there is none, with a lease."""
     store.make()
     if isinstance(store, LocalStore):
         with contextlib.suppress(_NoLocks):
@@ -59,39 +65,85 @@ class _FileLock:
 
     def __init__(self, store: LocalStore) -> None:
         self._store = store
-        self._file = store.attempt("write", CLAIM_FILE, self._take)
+        self._token = uuid.uuid4().hex
+        self._file = store.attempt("write", LOCK_FILE, self._take)
         _held_locks.add(self)
 
     def confirm(self) -> None:
-        """No one can take a lock that is held, but its file can be deleted."""
-        if not self._store.attempt("read", CLAIM_FILE, self._is_in_place):
+        """A held lock's file can be deleted. And where locks are local to a node, another node can take it too."""
+        if not self._store.attempt("read", LOCK_FILE, lambda: self._is_in_place(self._file)):
             self._store.make()
-            deleted, self._file = self._file, self._store.attempt("write", CLAIM_FILE, self._take)
+            deleted, self._file = self._file, self._store.attempt("write", LOCK_FILE, self._take)
             deleted.close()
+        holder = self._store.attempt("read", LOCK_FILE, lambda: _holder_of(self._file))
+        if holder.get("token", self._token) != self._token and holder.get("folder") == self._folder_inode():
+            raise _in_use(self._store, holder)
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
             self._file.close()
 
     def _take(self) -> io.FileIO:
-        file = io.FileIO(os.open(self._store.path / CLAIM_FILE, os.O_RDWR | os.O_CREAT, 0o666), "r+")
+        """Lock a file that is this user's to write and this folder's alone, replacing a free one that is not."""
+        for _ in range(_ATTEMPTS):
+            with contextlib.ExitStack() as unless_taken:
+                file = unless_taken.enter_context(self._open())
+                locked = self._try_lock(file)
+                linked = os.fstat(file.fileno()).st_nlink > 1  # As after `cp -al`.
+                if not locked:
+                    holder = _holder_of(file)
+                    if not linked or holder.get("folder") in (None, self._folder_inode()):
+                        raise _in_use(self._store, holder)
+                if not self._is_in_place(file):
+                    continue
+                if locked and file.writable() and not linked:
+                    self._sign(file)
+                    unless_taken.pop_all()
+                    return file
+                try:
+                    os.unlink(self._store.path / LOCK_FILE)
+                except PermissionError:
+                    raise self._no_access() from None
+        raise _in_use(self._store, {})
+
+    def _open(self) -> io.FileIO:
+        path = self._store.path / LOCK_FILE
+        with contextlib.suppress(PermissionError):
+            return io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+")
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return io.FileIO(path, "r")
+        except (PermissionError, FileNotFoundError):
+            raise self._no_access() from None
+
+    def _try_lock(self, file: io.FileIO) -> bool:
+        try:  # NFS gives an exclusive lock only to a writer.
+            fcntl.flock(file, (fcntl.LOCK_EX if file.writable() else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
         except OSError as error:
-            file.close()
-            if isinstance(error, BlockingIOError):
-                raise _in_use(self._store, _parse(self._store.read(CLAIM_FILE))) from None
             if error.errno in _NO_LOCKS:
                 raise _NoLocks(f"{self._store} has no file locks.") from None
             raise
-        with contextlib.suppress(OSError):  # The text only serves the message.
-            file.write(json.dumps(_this_process()).encode())
-            file.truncate()
-        return file
+        return True
 
-    def _is_in_place(self) -> bool:
+    def _sign(self, file: io.FileIO) -> None:
+        with contextlib.suppress(OSError):  # The lock holds without it, as on a full disk.
+            file.truncate(0)
+            file.write(json.dumps(_this_process() | {"token": self._token, "folder": self._folder_inode()}).encode())
+
+    def _folder_inode(self) -> int:
+        return self._store.attempt("read", "", self._store.path.stat).st_ino
+
+    def _no_access(self) -> StorageError:
+        return StorageError(
+            f"this user may not lock {self._store}: the folder, or the {LOCK_FILE} in it, is another user's or is "
+            "read-only. Give this job a folder of its own, or only resume from this one (read_only=True, or "
+            "checkpoint.load_only). To take a run over, have its owner make it writable for you."
+        )
+
+    def _is_in_place(self, file: io.FileIO) -> bool:
         try:
-            return os.path.samestat(os.stat(self._store.path / CLAIM_FILE), os.fstat(self._file.fileno()))
+            return os.path.samestat(os.stat(self._store.path / LOCK_FILE), os.fstat(file.fileno()))
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ESTALE):
                 return False
@@ -127,7 +179,7 @@ class _Lease:
         threading.Thread(target=_keep_alive, args=arguments, name="stagewise-lease", daemon=True).start()
 
     def confirm(self) -> None:
-        holder = self._lost_to or _parse(self._store.read(CLAIM_FILE))
+        holder = self._lost_to or _parse(self._store.read(LOCK_FILE))
         if holder and holder.get("token") != self._holder["token"]:
             self._lost_to = holder  # For good: the other job has changed the folder, even if it has ended since.
             raise _in_use(self._store, holder)
@@ -138,7 +190,7 @@ class _Lease:
         if self._reachable and self._busy.acquire(timeout=_RELEASE_SECONDS):
             with contextlib.suppress(StorageError):
                 self.confirm()
-                self._store.delete(CLAIM_FILE)
+                self._store.delete(LOCK_FILE)
             self._busy.release()
 
     def beat(self, number: int) -> None:
@@ -152,27 +204,27 @@ class _Lease:
                 pass  # The next save raises it.
             except StorageError as error:
                 self._reachable = False
-                logger.warning("Could not renew the claim on the checkpoint folder: %s", error)
+                logger.warning("Could not renew the lock on the checkpoint folder: %s", error)
 
     def _wait_out_other_holder(self) -> None:
-        raw = self._store.read(CLAIM_FILE)
+        raw = self._store.read(LOCK_FILE)
         holder = _parse(raw)
         if not holder or _died_on_this_host(holder):
             return
         logger.warning(
-            "%s is claimed by another job. Waiting up to %d s to see if it lives.", self._store, LEASE_SECONDS
+            "%s is locked by another job. Waiting up to %d s to see if it lives.", self._store, LEASE_SECONDS
         )
         deadline = time.monotonic() + LEASE_SECONDS
         while time.monotonic() < deadline:
             time.sleep(HEARTBEAT_SECONDS / 5)
-            now = self._store.read(CLAIM_FILE)
+            now = self._store.read(LOCK_FILE)
             if now is None:
                 return
             if now != raw:
                 raise _in_use(self._store, _parse(now))
 
     def _renew(self, beat: int) -> None:
-        self._store.put(CLAIM_FILE, json.dumps(self._holder | {"beat": beat}).encode())
+        self._store.put(LOCK_FILE, json.dumps(self._holder | {"beat": beat}).encode())
 
 
 def _keep_alive(lease: Callable[[], _Lease | None], released: threading.Event) -> None:
@@ -195,6 +247,10 @@ def _died_on_this_host(holder: dict[str, Any]) -> bool:
     here = _this_process()
     same_host = all(holder.get(key) == here[key] for key in ("host", "pid_space"))
     return same_host and isinstance(holder.get("pid"), int) and not psutil.pid_exists(holder["pid"])
+
+
+def _holder_of(file: io.FileIO) -> dict[str, Any]:
+    return _parse(os.pread(file.fileno(), 4096, 0))
 
 
 def _parse(raw: bytes | None) -> dict[str, Any]:

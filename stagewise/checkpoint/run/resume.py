@@ -14,21 +14,21 @@ logger = logging.getLogger("stagewise")
 
 
 def resume_newest(
-    ranks: Collectives,
+    collectives: Collectives,
     folder: RunFolder,
-    steps: list[int],
     wanted: int | None,
     load_step: Callable[[int], LoadReport],
     writable: bool,
 ) -> LoadReport | None:
     """Only damage leads to an older step. A storage failure or another model's checkpoint stops the job."""
+    steps = collectives.on_coordinator("listing the steps", folder.steps)
     if wanted is not None and wanted not in steps:
         choices = f"It has steps {', '.join(map(str, steps[-10:]))}." if steps else "It has no checkpoint at all."
         raise CheckpointNotFoundError(f"{folder.store} has no committed step {wanted}. {choices}")
     damaged: dict[int, CorruptCheckpointError] = {}
     for step in reversed(steps) if wanted is None else [wanted]:
         try:
-            report = _load_with_second_look(load_step, step)
+            report = _load_with_retry(load_step, step)
         except CorruptCheckpointError as error:
             if wanted is not None:
                 raise CorruptCheckpointError(
@@ -40,7 +40,7 @@ def resume_newest(
         # Only now: had damaged steps been moved first and none loaded, the next launch would start from scratch.
         if writable:
             _set_aside_later_steps(
-                ranks, folder, {n: "damaged" if n in damaged else "abandoned" for n in steps if n > step}
+                collectives, folder, {n: "damaged" if n in damaged else "abandoned" for n in steps if n > step}
             )
         return report
     if damaged:
@@ -49,10 +49,11 @@ def resume_newest(
             f"no checkpoint in {folder.store} can be loaded:{reasons}\n"
             "Nothing was changed. Restore one from a copy or, to start again from scratch, choose another folder."
         )
+    collectives.on_coordinator("listing the steps", folder.require_no_trace_of_steps)
     return None
 
 
-def _load_with_second_look(load_step: Callable[[int], LoadReport], step: int) -> LoadReport:
+def _load_with_retry(load_step: Callable[[int], LoadReport], step: int) -> LoadReport:
     """A network file system may once answer with a short read or a missing file. Damage shows both times."""
     try:
         return load_step(step)
@@ -62,9 +63,11 @@ def _load_with_second_look(load_step: Callable[[int], LoadReport], step: int) ->
     return load_step(step)
 
 
-def _set_aside_later_steps(ranks: Collectives, folder: RunFolder, reasons: dict[int, str]) -> None:
+def _set_aside_later_steps(collectives: Collectives, folder: RunFolder, reasons: dict[int, str]) -> None:
     if reasons:
-        places = ranks.on_first(lambda: {step: str(folder.set_aside(step, why)) for step, why in reasons.items()})
+        places = collectives.on_coordinator(
+            "setting steps aside", lambda: {step: str(folder.set_aside(step, why)) for step, why in reasons.items()}
+        )
         for step, place in places.items():
             logger.warning(
                 "Step %d is %s, and was moved to %s. Delete it when you no longer need it.", step, reasons[step], place

@@ -58,7 +58,7 @@ class SaveSchedule:
                 self._resources.callback(signal.signal, number, previous or signal.SIG_DFL)
         elif stop_signals:
             logger.warning("Only the main thread can catch signals, so a stop signal will not lead to a save.")
-        self._ranks = self._resources.enter_context(Collectives.on_new_group(timeout))
+        self._collectives = self._resources.enter_context(Collectives.on_new_group(timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -73,11 +73,11 @@ class SaveSchedule:
     def decide(self, step: int) -> Decision:
         """Clocks and signals differ between ranks, so the most urgent rank's view is everyone's."""
         overdue = 0 < self._every_seconds <= time.monotonic() - self._last_save
-        urge = self._ranks.highest(_STOP if self._told_to_stop else _SAVE if overdue else _GO_ON)
-        save = urge != _GO_ON or (self._every_steps > 0 and step % self._every_steps == 0)
+        action = self._collectives.max(_STOP if self._told_to_stop else _SAVE if overdue else _GO_ON)
+        save = action != _GO_ON or (self._every_steps > 0 and step % self._every_steps == 0)
         if save:
             self._last_save = time.monotonic()
-        return Decision(save, stop=urge == _STOP)
+        return Decision(save, stop=action == _STOP)
 
     def close(self) -> None:
         """Put the earlier signal handlers back."""

@@ -1,36 +1,33 @@
-"""Runs one save at a time on its own thread, while training goes on."""
+"""Runs a save on its own thread, while training goes on."""
 
 import concurrent.futures.thread
 import logging
 import threading
 from collections.abc import Callable
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
-
 from stagewise.checkpoint.save.saver import SaveReport
 
 logger = logging.getLogger("stagewise")
 
 _THREAD_NAME = "stagewise-save"
-_copying: set[threading.Event] = set()
 
 
 class BackgroundSave:
-    """``work`` is given a function to call once it no longer reads live tensors."""
+    """The outcome of a save, which is raised or returned only when it is asked for."""
 
-    def __init__(self, work: Callable[[Callable[[], None]], SaveReport]) -> None:
-        self._copied = threading.Event()
+    def __init__(self) -> None:
         self._outcome: concurrent.futures.Future[SaveReport] = concurrent.futures.Future()
-        _copying.add(self._copied)
-        threading.Thread(target=self._run, args=(work,), name=_THREAD_NAME, daemon=False).start()
+
+    def start(self, write: Callable[[], SaveReport]) -> None:
+        threading.Thread(target=self._run, args=(write,), name=_THREAD_NAME, daemon=False).start()
+
+    def fail(self, error: BaseException) -> None:
+        logger.error("A background save failed: %s", error)
+        self._outcome.set_exception(error)
 
     @property
     def failed(self) -> bool:
         return self._outcome.done() and self._outcome.exception() is not None
-
-    def wait_for_snapshot(self) -> None:
-        self._copied.wait()
 
     def finish(self) -> None:
         """Wait for the end. Not with ``join``: once interrupted, that takes the thread for ended, and exit too."""
@@ -39,25 +36,11 @@ class BackgroundSave:
     def result(self) -> SaveReport:
         return self._outcome.result()
 
-    def _run(self, work: Callable[[Callable[[], None]], SaveReport]) -> None:
+    def _run(self, write: Callable[[], SaveReport]) -> None:
         try:
-            self._outcome.set_result(work(self._copied.set))
+            self._outcome.set_result(write())
         except BaseException as error:
-            logger.error("A background save failed: %s", error)
-            self._outcome.set_exception(error)
-        finally:
-            self._copied.set()
-            _copying.discard(self._copied)
-
-
-def steps_waiting_for_snapshots() -> RemovableHandle:
-    """Make every optimizer wait, saved or not: a fused step changes weights and leaves no trace of it."""
-
-    def wait(*_: object) -> None:
-        for copied in tuple(_copying):
-            copied.wait()
-
-    return register_optimizer_step_pre_hook(wait)
+            self.fail(error)
 
 
 def _wait_for_saves() -> None:

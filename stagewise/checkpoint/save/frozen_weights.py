@@ -1,43 +1,58 @@
-"""Frozen weights are written once: later steps hard-link the file, so each is still a whole folder."""
+"""Frozen weights are written twice in all, and later steps hard-link both files.
 
+So each step is still a whole folder, and no single file lies behind every step: where one copy is damaged,
+a load reads its mirror. The two copies change places at each step, for readers that know of no mirror.
+"""
+
+import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any
+
+from torch.distributed.checkpoint import SavePlanner
+from torch.distributed.checkpoint.planner import WriteItem
 
 from stagewise.checkpoint.format.data_file import block_checksums
+from stagewise.checkpoint.format.folder_names import step_number
 from stagewise.checkpoint.format.index import Chunk
-from stagewise.checkpoint.state.shards import LocalShard, ShardInfo
+from stagewise.checkpoint.storage import LocalStore, Store
 
 
-@dataclass(frozen=True)
 class FrozenFile:
-    """The file in which this rank last saved its frozen weights."""
+    """The file in which this rank last saved its frozen weights. ``names`` has its mirror's too, if there is one."""
 
-    path: Path
-    stamp: tuple[int, int, int]
-    infos: list[ShardInfo]
-    chunks: list[Chunk]
+    def __init__(self, folder: Path, names: Sequence[str], items: Sequence[WriteItem], chunks: list[Chunk]) -> None:
+        self._folder = folder
+        self._stamps = {folder / name: _stamp(folder / name) for name in names}
+        self._items = list(items)
+        self.chunks = chunks
 
-    @classmethod
-    def remember(cls, path: Path, shards: Sequence[LocalShard], chunks: list[Chunk]) -> Self:
-        return cls(path, _stamp(path), [shard.info for shard in shards], chunks)
+    def is_of_same_run(self, store: Store) -> bool:
+        """Whether both are ``step-N`` folders side by side. Any other save may be meant as a backup."""
+        if not isinstance(store, LocalStore) or store.path.parent != self._folder.parent:
+            return False
+        return step_number(store.path.name) is not None and step_number(self._folder.name) is not None
 
-    def link(self, path: Path, shards: Sequence[LocalShard]) -> list[Chunk] | None:
-        """Give the file a second name and return its chunks, if it holds just ``shards`` and can be linked."""
-        try:
-            if [shard.info for shard in shards] != self.infos or _stamp(self.path) != self.stamp:
-                return None
-            # Frozen is only a hint: a moving average is frozen too. The hashes decide.
-            if any(
-                block_checksums(shard.value) != chunk.blocks for shard, chunk in zip(shards, self.chunks, strict=True)
-            ):
-                return None
-            os.link(self.path, path)
-        except OSError:  # The step is gone, or lies on another file system, or this one has no hard links.
-            return None
-        return [chunk._replace(file=path.name) for chunk in self.chunks]
+    def holds(self, items: Sequence[WriteItem], planner: SavePlanner) -> bool:
+        """Frozen is only a hint: a moving average is frozen too. The hashes decide."""
+        if list(items) != self._items:
+            return False
+        for item, chunk in zip(items, self.chunks, strict=True):
+            tensor: Any = planner.resolve_data(item)
+            if block_checksums(tensor) != chunk.blocks:
+                return False
+        return True
+
+    def link(self, file: Path, mirror: Path) -> list[Path]:
+        """Make the copies that are untouched ``mirror`` and ``file``, in that order. Returns those that it made."""
+        wanted, linked = [mirror, file], []
+        for path, stamp in self._stamps.items():
+            with contextlib.suppress(OSError):  # The step is gone, or the file system has no hard links.
+                if _stamp(path) == stamp:
+                    os.link(path, wanted[0])
+                    linked.append(wanted.pop(0))
+        return linked
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

@@ -1,28 +1,32 @@
-"""A save, from named state to a committed folder: audit, snapshot, write, commit."""
+"""A save, from named state to a committed folder: collect, audit, stage, write, commit."""
 
-import functools
-import json
+import io
 import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.planner import WriteItem
 
-from stagewise.checkpoint.audit.auditor import Auditor
+from stagewise.checkpoint.audit.auditor import Auditor, check_agreement
 from stagewise.checkpoint.audit.rescue import refuse_with_rescue
+from stagewise.checkpoint.audit.write_plan import Assignment
 from stagewise.checkpoint.collectives import Collectives, calling_dcp
-from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.index import Contents
+from stagewise.checkpoint.format.state_dict import nest
 from stagewise.checkpoint.save.frozen_weights import FrozenFile
-from stagewise.checkpoint.save.writer import AuditedPlanReplay, CommittingWriter
+from stagewise.checkpoint.save.planner import AssignedShardsPlanner, AuditedWriter, write_items
+from stagewise.checkpoint.save.staging import Stager
+from stagewise.checkpoint.save.writer import as_json_data
 from stagewise.checkpoint.state.items import Item, Models, collect
 from stagewise.checkpoint.state.optimizers import Optimizers
 from stagewise.checkpoint.state.shards import LocalShard, local_shards
 from stagewise.checkpoint.storage import PathLike, Store, open_store
-from stagewise.errors import ConfigError, IncompleteCheckpointError, KeyCollisionError, StagewiseError
+from stagewise.errors import IncompleteCheckpointError, KeyCollisionError, LayoutError, StagewiseError
 from stagewise.names import format_bytes
 from stagewise.pipeline.layout import Layout
 
@@ -44,57 +48,98 @@ class SaveReport:
         return f"Saved {self.path}: {what} in {self.seconds:.2f} s"
 
 
+class AuditedState(NamedTuple):
+    """A rank's state, once it has passed the audit."""
+
+    held: list[LocalShard]
+    to_write: list[LocalShard]
+    """Those that the audit assigned to this rank. Values that could change are serialized by now."""
+    assignment: Assignment
+
+
 class Saver:
     """Saves for one group of ranks. It remembers the plan and the frozen weights of its last save."""
 
-    def __init__(self, ranks: Collectives) -> None:
-        self._ranks = ranks
-        self._auditor = Auditor(ranks)
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
+        self._auditor = Auditor(collectives)
         self._frozen: FrozenFile | None = None
+        self._planned: Assignment | None = None
+        self._write_items: list[WriteItem] = []
 
     def audit(self, items: Callable[[], list[Item]], layout: Layout | None) -> None:
         """Check ownership and completeness, and write nothing."""
-        self._auditor.check_names(lambda: local_shards(items()), layout)
+        self._auditor.check_names(self._collect(items, layout), layout)
 
-    def stage(self, store: Store, items: Callable[[], list[Item]], layout: Layout | None) -> list[LocalShard]:
-        """Run the whole audit and return the shards that this rank is to write."""
-        shards = functools.cache(lambda: local_shards(items()))
+    def prepare(
+        self, store: Store, items: Callable[[], list[Item]], layout: Layout | None, stager: Stager | None = None
+    ) -> AuditedState:
+        """Collect and audit the state. With a ``stager``, ``write`` reads nothing that training can change."""
+        held = self._collect(items, layout)
         try:
-            share = self._auditor.check_names(shards, layout)
-            self._auditor.check_agreement(shards(), share)
+            assignment = self._auditor.check_names(held, layout)
+            check_agreement(self._collectives, held, assignment, self._auditor.plan)
         except (KeyCollisionError, IncompleteCheckpointError) as refusal:
-            raise refuse_with_rescue(refusal, self._ranks, store, shards()) from None
-        return [shards()[position] for position in share.write]
+            raise refuse_with_rescue(refusal, self._collectives, store, held) from None
+        with self._collectives.all_or_none("staging"):
+            to_write = [_serialized(held[position]) for position in assignment.write]
+            if stager:
+                to_write = stager.stage(to_write)
+        return AuditedState(held, to_write, assignment)
 
     def write(
-        self, store: Store, shards: list[LocalShard], contents: Contents, started: float, link_frozen: bool
+        self, store: Store, state: AuditedState, contents: Contents, started: float, link_frozen: bool
     ) -> SaveReport:
-        """Write the staged shards and commit them, or leave the folder as it was."""
-        ranks = self._ranks
-        writer = CommittingWriter(store, self._auditor.plan, contents, self._frozen if link_frozen else None)
+        """Write and commit, or leave the folder as it was."""
+        if state.assignment is not self._planned:
+            self._planned, self._write_items = state.assignment, write_items(state.to_write)
+        frozen_names = {info.name for info, _, item in state.to_write if item.frozen and info.dtype}
+        frozen = self._frozen if link_frozen and self._frozen and self._frozen.is_of_same_run(store) else None
+        writer = AuditedWriter(store, self._auditor.plan, contents, frozen_names, frozen)
         try:
-            with calling_dcp(ranks.size):
-                planner, alone = AuditedPlanReplay(shards), ranks.size == 1
-                outcome = dcp.save({}, storage_writer=writer, planner=planner, process_group=ranks.group, no_dist=alone)
+            with calling_dcp(self._collectives.size):
+                metadata = dcp.save(
+                    _state_dict(state),
+                    storage_writer=writer,
+                    planner=AssignedShardsPlanner(state.to_write, self._write_items),
+                    process_group=self._collectives.group,
+                    no_dist=self._collectives.size == 1,
+                )
         except StagewiseError as error:
-            if ranks.rank == 0 and contents.save_id:
-                commit.abandon(store, contents.save_id, error)
+            writer.abandon(error)
             raise
         self._frozen = writer.frozen
-        tensors, bytes_per_rank = outcome.storage_data
+        tensors, bytes_per_rank = metadata.storage_data
         return SaveReport(str(store), tensors, bytes_per_rank, time.monotonic() - started)
+
+    def _collect(self, items: Callable[[], list[Item]], layout: Layout | None) -> list[LocalShard]:
+        with self._collectives.all_or_none("collecting the state"):
+            if layout is not None and not isinstance(layout, Layout):
+                raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
+            return local_shards(items())
 
 
 def empty_contents(
-    layout: Layout | None, degrees: Mapping[str, int] | None, details: Mapping[str, Any] | None, world_size: int
+    layout: Layout | None, degrees: Mapping[str, int] | None, details: Mapping[str, Any] | None
 ) -> Contents:
     """What a save records besides its entries, copied so that later changes do not reach it."""
     degrees = degrees or ({"pp": layout.pp_degree} if isinstance(layout, Layout) else {})
-    try:
-        degrees, details = json.loads(json.dumps([dict(degrees), dict(details or {})]))
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"degrees and details must be JSON data ({error}). Pass other values as extra.") from None
-    return Contents({}, layout=layout, degrees=degrees, details=details, world_size=world_size)
+    return Contents({}, layout=layout, degrees=as_json_data(degrees), details=as_json_data(details or {}))
+
+
+def _serialized(shard: LocalShard) -> LocalShard:
+    if shard.info.dtype or values.is_simple(shard.value):
+        return shard
+    return shard._replace(value=io.BytesIO(values.encode(shard.info.name, shard.value)))
+
+
+def _state_dict(state: AuditedState) -> dict[str, Any]:
+    """All that the rank holds. A value that it writes whole stands there as it was staged."""
+    by_name = {info.name: item.value for info, _, item in state.held}
+    for info, value, _ in state.to_write:
+        if info.sizes == info.shape:
+            by_name[info.name] = value
+    return nest(by_name)
 
 
 _last_saver = threading.local()
@@ -124,14 +169,16 @@ def save(
         per_rank: State that rightly differs between ranks, such as random state. All of it is kept.
         degrees: Parallel degrees to record, such as ``{"pp": 2, "tp": 4}``.
         details: JSON data to record in the manifest.
-        link_frozen: Hard-link frozen weights to the last save's file if they have not changed.
-        process_group: The ranks that take part; by default, all.
+        link_frozen: Hard-link unchanged frozen weights from the last save, if both are ``step-N`` folders of one run.
+        process_group: The ranks that take part; by default all, over gloo.
     """
     started = time.monotonic()
-    ranks = Collectives(process_group)
-    if getattr(_last_saver, "key", None) != (process_group, ranks.rank, ranks.size):
-        _last_saver.key, _last_saver.saver = (process_group, ranks.rank, ranks.size), Saver(ranks)
+    collectives = Collectives(process_group)
+    key = collectives.group, collectives.rank, collectives.size
+    if getattr(_last_saver, "key", None) != key:
+        _last_saver.key, _last_saver.saver = key, Saver(collectives)
     saver: Saver = _last_saver.saver
-    store, contents = ranks.each(lambda: (open_store(path), empty_contents(layout, degrees, details, ranks.size)))
-    shards = saver.stage(store, lambda: collect(model, optimizer, extra, per_rank, ranks.rank), layout)
-    return saver.write(store, shards, contents, started, link_frozen)
+    with collectives.all_or_none("checking the arguments"):
+        store, contents = open_store(path), empty_contents(layout, degrees, details)
+    state = saver.prepare(store, lambda: collect(model, optimizer, extra, per_rank, collectives.rank), layout)
+    return saver.write(store, state, contents, started, link_frozen)

@@ -1,73 +1,92 @@
-"""A background save's private copy of the tensors, in host buffers that are kept between saves."""
+"""A background save's private copy of the tensors, in one block of host memory that is kept between saves."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
 
 import torch
-from torch.distributed.tensor import DTensor
 
-from stagewise.checkpoint.state.items import Item, changes_only_in_step
 from stagewise.checkpoint.state.shards import LocalShard, ShardInfo
 from stagewise.errors import StagewiseError
-from stagewise.names import summarize_names
+from stagewise.names import format_bytes
+
+_ALIGNMENT = 64
 
 
-class StagingRequest:
-    """The instant of a save, taken on the training thread so that another thread can copy the state as it was."""
+class Stager:
+    """Copies everything before training goes on.
 
-    def __init__(self, items: Sequence[Item]) -> None:
-        self._versions = [(item, _version(item.value)) for item in items if _tracks_changes(item)]
-        devices = {item.value.device for item in items if isinstance(item.value, torch.Tensor)}
-        self._events = {
-            device: torch.accelerator.current_stream(device).record_event()
-            for device in devices
-            if device.type not in ("cpu", "meta")
-        }
+    A later copy could not be shown to be of the same step: a write through ``.data``, NumPy or a fused kernel leaves no
+    trace. And so all device work is on the training thread, where it cannot block against a pending NCCL receive.
+    """
 
-    @contextlib.contextmanager
-    def side_stream(self) -> Iterator[None]:
-        """Run device work after all that was queued up to this moment, and beside all that came later."""
-        with contextlib.ExitStack() as streams:
-            for device, event in self._events.items():
-                torch.accelerator.set_device_index(device)
-                stream = torch.Stream(device)
-                stream.wait_event(event)
-                streams.callback(stream.synchronize)
-                streams.enter_context(stream)
-            yield
-
-    def check_unchanged(self) -> None:
-        """Wait for the queued copies, and refuse them if training changed a tensor meanwhile."""
-        for device in self._events:
-            torch.accelerator.current_stream(device).synchronize()
-        if changed := [item.name for item, version in self._versions if _version(item.value) != version]:
-            raise StagewiseError(
-                f"{summarize_names(changed)} changed while a background save was copying them, so it was not "
-                "committed. Call wait_for_snapshot() before changing weights outside optimizer.step()."
-            )
-
-
-class Snapshot:
     def __init__(self) -> None:
-        self._buffers: dict[ShardInfo, torch.Tensor] = {}
+        self._infos: list[ShardInfo] = []
+        self._buffers: list[torch.Tensor] = []
+        self._arena: _Arena | None = None
 
-    def take(self, shards: Sequence[LocalShard], moment: StagingRequest) -> list[LocalShard]:
-        """Copy the shards that are still live, inside ``moment.side_stream()``."""
-        live = [shard for shard in shards if changes_only_in_step(shard.item)]
-        self._buffers = {info: self._buffers[info] for info, _, _ in live if info in self._buffers}
-        for info, value, _ in live:
-            if info not in self._buffers:
-                pinned = not info.on_host
-                self._buffers[info] = torch.empty(info.sizes, dtype=info.dtype, device="cpu", pin_memory=pinned)
-            self._buffers[info].copy_(value.detach(), non_blocking=True)
-        moment.check_unchanged()
-        return [shard._replace(value=self._buffers.get(shard.info, shard.value)) for shard in shards]
+    def stage(self, shards: Sequence[LocalShard]) -> list[LocalShard]:
+        """The shards with a copy in place of each tensor. It overwrites the copies of the last call."""
+        positions = [position for position, shard in enumerate(shards) if shard.info.dtype]
+        infos = [shards[position].info for position in positions]
+        staged, devices = list(shards), set()
+        with torch.inference_mode(False), torch.no_grad():
+            if infos != self._infos:
+                self._allocate(infos, {shards[position].value.device for position in positions})
+            for position, buffer in zip(positions, self._buffers, strict=True):
+                info, tensor, item = shards[position]
+                # On the current stream, the copy comes after the kernels that were queued before the save.
+                staged[position] = LocalShard(info, buffer.copy_(tensor, non_blocking=not info.on_host), item)
+                if not info.on_host:
+                    devices.add(tensor.device)
+        for device in devices:
+            torch.accelerator.current_stream(device).synchronize()
+        return staged
+
+    def close(self) -> None:
+        self._infos, self._buffers, self._arena = [], [], None
+
+    def _allocate(self, infos: list[ShardInfo], devices: set[torch.device]) -> None:
+        self.close()  # First, so that there are never two.
+        starts, end = [], 0
+        for info in infos:
+            starts.append(end)
+            end += -(-info.nbytes // _ALIGNMENT) * _ALIGNMENT
+        arena = _Arena(max(end, _ALIGNMENT), next((device for device in devices if device.type != "cpu"), None))
+        for info, start in zip(infos, starts, strict=True):
+            raw = arena.memory[start : start + info.nbytes]
+            self._buffers.append(raw.view(info.dtype or torch.uint8).view(info.sizes))
+        self._infos, self._arena = infos, arena
 
 
-def _version(tensor: torch.Tensor) -> int:
-    """A DTensor and its shard count their changes apart."""
-    return tensor._version + (tensor._local_tensor._version if isinstance(tensor, DTensor) else 0)
+class _Arena:
+    """Host memory, pinned for ``device``. torch's pinned allocator would round it up to a power of two."""
+
+    def __init__(self, size: int, device: torch.device | None) -> None:
+        if device is not None and device.type != "cuda":
+            self.memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            return
+        try:
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise _no_memory(size, str(error)) from error
+        self.memory = torch.frombuffer(pages, dtype=torch.uint8)
+        if device is not None:
+            with torch.cuda.device(device):
+                status = torch.cuda.cudart().cudaHostRegister(self.memory.data_ptr(), size, 1)  # 1: for all devices.
+            if int(status):
+                raise _no_memory(size, f"cudaHostRegister: {torch.cuda.cudart().cudaGetErrorString(status)}")
+            weakref.finalize(self, _unpin, self.memory, os.getpid()).atexit = False
 
 
-def _tracks_changes(item: Item) -> bool:
-    return changes_only_in_step(item) and not item.value.is_inference()
+def _unpin(memory: torch.Tensor, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child must not call CUDA.
+        torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+
+
+def _no_memory(size: int, reason: str) -> StagewiseError:
+    return StagewiseError(
+        f"a background save needs {format_bytes(size)} of host memory for its copy of this rank's state ({reason}). "
+        "Give the job more memory, or save in the foreground, which needs none."
+    )

@@ -1,144 +1,207 @@
-"""The planner and storage writer with which ``dcp.save`` writes and commits an audited plan."""
+"""The storage writer with which ``dcp.save`` checksums what it writes and commits it atomically."""
 
 import contextlib
 import dataclasses
-import time
-from collections.abc import Sequence
-from typing import Any
+import io
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from torch.distributed.checkpoint import DefaultSavePlanner, Metadata, SavePlan, SavePlanner, StorageWriter
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner, StorageWriter
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from stagewise.checkpoint.audit.write_plan import Plan
-from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.format import commit, dcp_metadata
 from stagewise.checkpoint.format.data_file import DataFile, data_file_name
-from stagewise.checkpoint.format.index import Chunk, Contents, Entry
-from stagewise.checkpoint.save.frozen_weights import FrozenFile
-from stagewise.checkpoint.state.shards import LocalShard
-from stagewise.checkpoint.storage import LocalStore, Store
-from stagewise.errors import StorageError
+from stagewise.checkpoint.format.index import Chunk, Contents, Entry, covers_once
+from stagewise.checkpoint.format.key_patterns import guess_role
+from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.storage.visibility import not_shared, wait_for_file
+from stagewise.errors import ConfigError, IncompleteCheckpointError, StagewiseError, StorageError
+from stagewise.names import summarize_names
 
-_VISIBILITY_SECONDS = 5.0
+
+@dataclasses.dataclass
+class _Destination:
+    """What the coordinator tells a rank, to name its files."""
+
+    rank: int
+    save_id: str
+    used: bool = False
 
 
-class AuditedPlanReplay(DefaultSavePlanner):
-    """The audit has already planned the save, so DCP gathers and broadcasts nothing of size.
+class WrittenFile(NamedTuple):
+    """What a rank tells the coordinator of each of its files."""
 
-    Ranks report an unchanged plan, as under DCP's own plan caching, and the metadata stays on the first rank.
+    name: str
+    chunks: list[tuple[Any, ...]]
+    """Each FQN, followed by the fields of its ``Chunk``: plain tuples pickle several times as fast."""
+    size: int
+    mirror: str = ""
+
+
+class AtomicStorageWriter(StorageWriter):
+    """A writer for ``dcp.save`` and ``dcp.async_save``, with any planner, in place of ``FileSystemWriter``.
+
+    Each block is hashed as it is written, and one last small write commits the save. Whenever the job dies, the folder
+    holds the whole new checkpoint, the whole one that was there before, or none. Stock DCP reads the result.
+    What a failed save leaves behind is deleted by the next save to the same folder.
+
+    Args:
+        path: A folder or an fsspec URL that all ranks share.
+        details: JSON data to record in the manifest.
     """
 
-    def __init__(self, pieces: Sequence[LocalShard]) -> None:
-        super().__init__()
-        self.pieces = pieces
-
-    def create_local_plan(self) -> SavePlan:
-        return SavePlan([], usable=False)
-
-    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        return all_plans, Metadata({})
-
-    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
-        return dataclasses.replace(new_plan, planner_data=self.pieces, usable=True)
-
-
-class CommittingWriter(StorageWriter):
-    """Writes one save. ``plan`` and ``contents`` matter on the first rank only."""
-
-    def __init__(self, store: Store, plan: Plan | None, contents: Contents, frozen: FrozenFile | None) -> None:
-        self._store = store
-        self._plan = plan
-        self._contents = contents
-        self.frozen = frozen
+    def __init__(self, path: PathLike | Store, *, details: Mapping[str, Any] | None = None) -> None:
+        self._store = open_store(path)
+        self._details = as_json_data(details or {})
+        self._save_id = ""
 
     @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return True
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return isinstance(checkpoint_id, str | os.PathLike)
 
-    def reset(self, checkpoint_id: Any = None) -> None:
-        """The folder is fixed at construction."""
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            self._store = open_store(checkpoint_id)
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(checkpoint_id=self._store.location)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        """A rank learns its file names from the global plan."""
+        if not kwargs.get("use_collectives", True):
+            raise ConfigError("an atomic commit needs all ranks to report to one. Leave out use_collectives=False.")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        save_id = self._contents.save_id = commit.begin(self._store)
-        return [dataclasses.replace(plan, storage_data=(rank, save_id)) for rank, plan in enumerate(plans)]
+        self._save_id = commit.begin(self._store)
+        return [
+            dataclasses.replace(plan, storage_data=_Destination(rank, self._save_id)) for rank, plan in enumerate(plans)
+        ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        rank, save_id = plan.storage_data
-        if rank:
-            require_shared(self._store, commit.MARKER, save_id.encode())
-        pieces: Sequence[LocalShard] = plan.planner_data
-        changing = [piece for piece in pieces if not _is_frozen(piece)]
-        frozen = [piece for piece in pieces if _is_frozen(piece)]
-        results = []
-        for number, (group, write) in enumerate([(changing, self._write_file), (frozen, self._write_frozen_file)]):
-            if group:
-                name = data_file_name(rank, number, save_id)
-                chunks = write(name, group)
-                placed = [(piece.info.name, *chunk) for piece, chunk in zip(group, chunks, strict=True)]
-                results.append(WriteResult(MetadataIndex(name), max(c.offset + c.length for c in chunks), placed))
+        destination: _Destination = plan.storage_data
+        files = self._write_items(destination.rank, self._await_marker(destination), plan.items, planner)
         done: Future[list[WriteResult]] = Future()
-        done.set_result(results)
+        done.set_result([WriteResult(MetadataIndex(file.name), file.size, file) for file in files])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        if self._plan is None:
-            raise RuntimeError("DCP's coordinator is not the rank that audited the save")
-        census = self._plan.census
+        files: list[WrittenFile] = [result.storage_data for own in results for result in own]
         chunks: dict[str, list[Chunk]] = {}
-        for file in (result for own in results for result in own):
-            for name, *chunk in file.storage_data:
-                chunks.setdefault(census.stored_as.get(name, name), []).append(Chunk(*chunk))
-        for name, holding in census.holdings.items():
-            claim, stored = holding.first, tuple(chunks[census.stored_as.get(name, name)])
-            self._contents.entries[name] = Entry(claim.kind.role, claim.dtype, claim.shape, stored, claim.path)
-        self._contents.ties = census.ties
-        commit.commit(self._store, self._contents)
+        for file in files:
+            for name, *chunk in file.chunks:
+                chunks.setdefault(name, []).append(Chunk(*chunk))
+        try:
+            if any(self._save_id not in file.name for file in files):
+                raise not_shared(self._store)
+            contents = self._describe(metadata, chunks)
+            contents.save_id, contents.world_size = self._save_id, len(results)
+            contents.mirrors = {file.name: file.mirror for file in files if file.mirror}
+            commit.commit(self._store, contents)
+        except StagewiseError as error:
+            self.abandon(error)
+            raise
         with contextlib.suppress(StorageError):  # The save counts by now; the next one clears what is left.
             commit.tidy(self._store)
-        # DCP hands this object to every rank, so it carries the figures for the report.
-        tensors = sum(entry.dtype is not None for entry in self._contents.entries.values())
-        metadata.storage_data = tensors, tuple(sum(file.size_in_bytes for file in own) for own in results)
+        self._report(metadata, contents, results)
 
-    def _write_file(self, name: str, pieces: Sequence[LocalShard]) -> list[Chunk]:
+    def abandon(self, error: BaseException) -> None:
+        """Delete now what a save that failed with ``error`` has written. It acts on the coordinator alone."""
+        save_id, self._save_id = self._save_id, ""
+        if save_id:
+            commit.abandon(self._store, save_id, error)
+
+    def _await_marker(self, destination: _Destination) -> str:
+        """The id of this save, once this rank sees the coordinator's marker in the folder."""
+        given = destination.save_id.encode()
+        if destination.used:  # Under plan caching, a planner hands back the plan of an earlier save.
+            return wait_for_file(self._store, commit.MARKER, lambda found: found != given).decode()
+        destination.used = True
+        if destination.save_id != self._save_id:
+            wait_for_file(self._store, commit.MARKER, lambda found: found == given)
+        return destination.save_id
+
+    def _write_items(
+        self, rank: int, save_id: str, items: Sequence[WriteItem], planner: SavePlanner
+    ) -> list[WrittenFile]:
+        if not items:
+            return []
+        name = data_file_name(rank, 0, save_id)
+        return [written_file(name, items, self._write_file(name, items, planner))]
+
+    def _write_file(self, name: str, items: Sequence[WriteItem], planner: SavePlanner) -> list[Chunk]:
         def write() -> list[Chunk]:
+            chunks = []
             with self._store.create(name) as sink:
                 file = DataFile(name, sink)
-                return [
-                    file.add_tensor(value, claim.offsets) if claim.dtype else file.add_value(claim.name, value)
-                    for claim, value, _ in pieces
-                ]
+                for item in items:
+                    data = planner.resolve_data(item)
+                    if isinstance(data, io.BytesIO):
+                        chunks.append(file.add_archive(data.getvalue()))
+                    else:
+                        offsets = item.tensor_data.chunk.offsets if item.tensor_data else (0,) * data.ndim
+                        chunks.append(file.add_tensor(data, tuple(offsets)))
+            return chunks
 
         # A retry starts the file afresh: after a failed fsync, nothing says which pages reached the disk.
         return self._store.attempt("write", name, write)
 
-    def _write_frozen_file(self, name: str, pieces: Sequence[LocalShard]) -> list[Chunk]:
-        if not isinstance(self._store, LocalStore):
-            return self._write_file(name, pieces)
-        path = self._store.path / name
-        chunks = (self.frozen and self.frozen.link(path, pieces)) or self._write_file(name, pieces)
-        self.frozen = self._store.attempt("read", name, lambda: FrozenFile.remember(path, pieces, chunks))
-        return chunks
-
-
-def require_shared(store: Store, name: str, expected: bytes) -> None:
-    """Make sure that this rank sees the file that the first rank has just written."""
-    deadline = time.monotonic() + _VISIBILITY_SECONDS
-    while store.read(name) != expected:
-        if time.monotonic() > deadline:
-            raise StorageError(
-                f"{store} is not the same folder here as on rank 0, so a checkpoint in it could not be loaded. "
-                "Choose a file system that all ranks share, or an object store."
+    def _describe(self, metadata: Metadata, chunks: Mapping[str, list[Chunk]]) -> Contents:
+        """What the planner's metadata lists, with where each chunk went."""
+        paths = _paths_of(metadata)
+        entries, torn = {}, []
+        for name, described in metadata.state_dict_metadata.items():
+            written, path = chunks.get(name, []), paths.get(name, (name,))
+            if isinstance(described, TensorStorageMetadata):
+                shape = tuple(described.size)
+                # More ranks than rows leaves some with an empty shard. An empty tensor is stored once.
+                written = [chunk for chunk in written if all(chunk.sizes)] or written[:1]
+                whole = covers_once(shape, [(chunk.offsets, chunk.sizes) for chunk in written])
+                entries[name] = Entry(guess_role(name, True), described.properties.dtype, shape, tuple(written), path)
+            else:
+                whole = len(written) == 1
+                entries[name] = Entry(guess_role(name, False), None, (), tuple(written), path)
+            if not (whole and written):
+                torn.append(name)
+        if torn:
+            raise IncompleteCheckpointError(
+                f"the ranks together did not write {summarize_names(torn)} exactly once, so nothing was committed. "
+                "Every rank that holds a shard must take part, and all must shard a tensor in the same way."
             )
-        time.sleep(0.1)
-        store.names()  # Listing makes an NFS client drop what it has cached.
+        return Contents(entries, details={**self._details, "foreign_names": True})
+
+    def _report(self, metadata: Metadata, contents: Contents, results: list[list[WriteResult]]) -> None:
+        """Complete the metadata that ``dcp.save`` returns on every rank."""
+        stored = dcp_metadata.to_dcp(contents)
+        metadata.storage_data, metadata.storage_meta = stored.storage_data, stored.storage_meta
+        metadata.version = stored.version
 
 
-def _is_frozen(piece: LocalShard) -> bool:
-    return piece.item.frozen and piece.info.dtype is not None
+def written_file(name: str, items: Sequence[WriteItem], chunks: Sequence[Chunk], mirror: str = "") -> WrittenFile:
+    placed = [(item.index.fqn, *chunk) for item, chunk in zip(items, chunks, strict=True)]
+    return WrittenFile(name, placed, max(chunk.offset + chunk.length for chunk in chunks), mirror)
+
+
+def as_json_data(data: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy for the manifest, which later changes do not reach."""
+    try:
+        return json.loads(json.dumps(dict(data)))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"degrees and details must be JSON data ({error}). Pass other values as extra.") from None
+
+
+def _paths_of(metadata: Metadata) -> dict[str, tuple[str | int, ...]]:
+    """Where each name stood in the nested state dict, which is what DCP's planners keep in ``planner_data``."""
+    paths = {} if metadata.planner_data is None else metadata.planner_data
+    if isinstance(paths, dict) and all(isinstance(path, tuple) for path in paths.values()):
+        return paths
+    raise ConfigError(
+        "the planner keeps data of its own in Metadata.planner_data, which the manifest cannot hold, so nothing was "
+        "committed. Save that data in the state dict."
+    )

@@ -1,6 +1,5 @@
 """Live models, optimizers and user state, as one flat list of named values."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
@@ -13,8 +12,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stagewise.checkpoint.format.index import GROUPS_PREFIX, PER_RANK_KEY, STATE_PREFIX, Role
-from stagewise.checkpoint.format.tensor_bytes import is_dense
-from stagewise.checkpoint.format.values import is_simple
 from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers, require_visible_state, state_holder
 from stagewise.errors import ConfigError
 from stagewise.pipeline.wrappers import canonical_names
@@ -123,19 +120,6 @@ def collect(
     items += _nested_items(Kind.EXTRA, (), _checked("extra", extra))
     items += _nested_items(Kind.PER_RANK, (PER_RANK_KEY, str(rank)), _checked("per_rank", per_rank))
     return items
-
-
-def changes_only_in_step(item: Item) -> bool:
-    """Whether the value stays as it is from one optimizer step to the next."""
-    is_slot = item.kind is Kind.OPTIMIZER and item.name.startswith(STATE_PREFIX)
-    return (is_slot or item.kind is Kind.PARAMETER) and is_dense(item.value)
-
-
-def detached(item: Item) -> Item:
-    """The item with its own copy of the value."""
-    if isinstance(item.value, torch.Tensor):
-        return item._replace(value=item.value.detach().clone())
-    return item if is_simple(item.value) else item._replace(value=copy.deepcopy(item.value))
 
 
 def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKey]], unnamed: str) -> list[Item]:

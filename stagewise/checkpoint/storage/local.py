@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Sink, Source, Store
+from stagewise.errors import StorageError
 
 T = TypeVar("T")
 
@@ -40,7 +41,13 @@ class LocalStore(Store):
         return type(self)(os.path.normpath(self.path / ".." / name))
 
     def names(self) -> list[str]:
-        return self._if_present("list", "", lambda: os.listdir(self.path)) or []
+        names = self._if_present("list", "", lambda: os.listdir(self.path))
+        if names is None and (link := self.attempt("list", "", self._dangling_link)):
+            raise StorageError(
+                f"{link} is a symbolic link to {os.readlink(link)}, which does not exist. "
+                "Mount the disk that it leads to, or remove the link."
+            )
+        return names or []
 
     def size(self, name: str) -> int | None:
         status = self._if_present("read", name, lambda: os.stat(self.path / name))
@@ -100,6 +107,10 @@ class LocalStore(Store):
     def rename(self, name: str) -> None:
         self.attempt("rename", "", lambda: self.path.rename(self.path.with_name(name)))
         self.attempt("rename", "", lambda: _sync_folder(self.path.parent))
+
+    def _dangling_link(self) -> Path | None:
+        """What lies behind such a link is unknown, and must not pass for an empty folder."""
+        return next((path for path in (self.path, *self.path.parents) if path.is_symlink() and not path.exists()), None)
 
     def _if_present(self, verb: str, name: str, action: Callable[[], T]) -> T | None:
         """Only these two errors mean that nothing is there. Any other must not pass for an empty folder."""

@@ -18,7 +18,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import stagewise
 from stagewise import CorruptCheckpointError, StagewiseError, StorageError
 from stagewise.checkpoint.run.retention import Retention
-from stagewise.checkpoint.save import writer
+from stagewise.checkpoint.storage import visibility
 from tests.integration.faults.jobs import assert_all_raised, before, own_stage, resume, save_steps
 from tests.unit.reliability.runs import DAMAGES, Run, damage, tree, visible
 
@@ -130,7 +130,7 @@ def test_passing_errors_on_one_rank_go_unnoticed_by_the_job(job, tmp_path):
 def on_own_disk(folder, call):
     """The same relative path leads to another folder on each rank, as ``/scratch`` does on each node."""
     os.chdir(folder / str(dist.get_rank()))
-    writer._VISIBILITY_SECONDS = 0.2
+    visibility._VISIBILITY_SECONDS = 0.2
     run = own_stage()
     if call == "start-up":
         run.checkpointer("run")

@@ -10,11 +10,11 @@ import pytest
 import torch.distributed as dist
 
 from stagewise import StagewiseError
-from stagewise.checkpoint.audit.auditor import Auditor
+from stagewise.checkpoint.audit import auditor
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.data_file import DataFile
-from stagewise.checkpoint.save.staging import Snapshot
-from stagewise.checkpoint.save.writer import CommittingWriter
+from stagewise.checkpoint.save.staging import Stager
+from stagewise.checkpoint.save.writer import AtomicStorageWriter
 from stagewise.checkpoint.storage import LocalStore
 from tests.integration.faults.jobs import assert_all_raised, before, die, own_stage, resume, save_steps
 from tests.ranks import RankDied
@@ -24,10 +24,10 @@ NEW = 9
 
 # Each phase is the call that the victim dies before, and whether the save is committed by then.
 PHASES = {
-    "audit": ((Auditor, "check_agreement"), False),
-    "snapshot": ((Snapshot, "take"), False),
+    "audit": ((auditor, "take_fingerprints"), False),
+    "staging": ((Stager, "stage"), False),
     "marker": ((LocalStore, "put", lambda _, name, __: name == commit.MARKER), False),
-    "before data": ((CommittingWriter, "write_data"), False),
+    "before data": ((AtomicStorageWriter, "write_data"), False),
     "amid data": ((DataFile, "add_tensor", lambda file, *_: file.length > 0), False),
     "metadata": ((LocalStore, "put", lambda _, name, __: name == commit.METADATA), False),
     "manifest": ((os, "replace", lambda _, target: target.name == commit.MANIFEST), False),
@@ -35,14 +35,14 @@ PHASES = {
     "report": (None, True),
     "retention": ((LocalStore, "delete", lambda _, name: name.endswith(".distcp")), True),
 }
-ON_EVERY_RANK = ("audit", "snapshot", "before data", "amid data", "report")
+ON_EVERY_RANK = ("audit", "staging", "before data", "amid data", "report")
 MATRIX = [
     pytest.param(phase, victim, background, step, id=f"{phase}-rank {victim}-{mode}-{target}")
     for phase in PHASES
     for victim in ((0, 2) if phase in ON_EVERY_RANK else (0,))
     for background, mode in ((False, "sync"), (True, "background"))
     for step, target in ((2, "new step"), (1, "overwrite"))
-    if (background or phase != "snapshot") and (step == 2 or phase != "retention")
+    if (background or phase != "staging") and (step == 2 or phase != "retention")
 ]
 
 
@@ -73,7 +73,7 @@ def test_a_rank_killed_in_a_save_costs_no_committed_step(job, ranks, tmp_path, p
 def die_while_another_is_slow(folder):
     run = own_stage()
     if dist.get_rank() == 1:
-        before(CommittingWriter, "write_data", die)
+        before(AtomicStorageWriter, "write_data", die)
     if dist.get_rank() == 2:
         before(os, "open", partial(os.makedirs, folder / "step-1", exist_ok=True))  # As an object store behaves.
         before(LocalStore, "create", partial(time.sleep, 1))
@@ -106,7 +106,7 @@ def freeze_in_a_save(folder):
     dist.all_gather_object(pids, os.getpid())
     with run.checkpointer(folder, timeout=timedelta(seconds=3)) as checkpointer:
         if dist.get_rank() == 1:
-            before(CommittingWriter, "write_data", partial(signal.raise_signal, signal.SIGSTOP))
+            before(AtomicStorageWriter, "write_data", partial(signal.raise_signal, signal.SIGSTOP))
         try:
             run.save(checkpointer, 2)
         finally:

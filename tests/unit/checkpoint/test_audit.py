@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from stagewise import IncompleteCheckpointError, KeyCollisionError, plan_stages, split_model
-from stagewise.checkpoint.audit.auditor import audit_claims, take_fingerprints
+from stagewise.checkpoint.audit.auditor import audit_shards, take_fingerprints
 from stagewise.checkpoint.state.items import Kind, collect
 from stagewise.checkpoint.state.shards import ShardInfo, local_shards
 from tests.unit.checkpoint.models import Net, trained
@@ -21,12 +21,12 @@ def held(model, optimizer=None, extra=None, per_rank=None, rank=0):
 
 
 def audit(*ranks, layout=None):
-    """Run all three checks on each rank's pieces, and return the names that each rank would write."""
-    plan = audit_claims([[piece.info for piece in pieces] for pieces in ranks], layout)
-    work = list(zip(ranks, plan.shares, strict=True))
-    if finding := plan.check_agreement([take_fingerprints(pieces, share) for pieces, share in work]):
+    """Run all three checks on each rank's shards, and return the names that each rank would write."""
+    plan = audit_shards([[shard.info for shard in shards] for shards in ranks], layout)
+    work = list(zip(ranks, plan.assignments, strict=True))
+    if finding := plan.check_agreement([take_fingerprints(shards, assignment) for shards, assignment in work]):
         raise finding
-    return [[pieces[position].info.name for position in share.write] for pieces, share in work]
+    return [[shards[position].info.name for position in assignment.write] for shards, assignment in work]
 
 
 def stages(model, count=2, **options):
@@ -67,8 +67,8 @@ def test_a_sound_split_writes_each_name_once_and_takes_no_fingerprint():
     layout, parts = stages(Net())
     written = audit(*map(held, parts), layout=layout)
     assert sorted(written[0] + written[1]) == sorted(Net().state_dict())
-    plan = audit_claims([[piece.info for piece in held(part)] for part in parts], layout)
-    assert [share.fingerprint for share in plan.shares] == [[], []]
+    plan = audit_shards([[shard.info for shard in held(part)] for part in parts], layout)
+    assert [assignment.fingerprint for assignment in plan.assignments] == [[], []]
 
 
 def test_renumbered_layers_are_refused_in_a_summary():
@@ -174,19 +174,21 @@ def test_shards_are_accepted_exactly_when_they_cover_the_tensor_once(drawn):
     cover = torch.zeros(6, 4)
     for row, column, rows, columns in drawn:
         cover[row : row + rows, column : column + columns] += 1
-    claims = [[shard(box[:2], box[2:], (3, 2))] for box in drawn]
+    infos = [[shard(box[:2], box[2:], (3, 2))] for box in drawn]
     if cover[:3, :2].eq(1).all() and cover.sum() == 6:
-        assert sum(len(share.write) for share in audit_claims(claims, None).shares) == sum(b[2] > 0 for b in drawn)
+        assert sum(len(assignment.write) for assignment in audit_shards(infos, None).assignments) == sum(
+            b[2] > 0 for b in drawn
+        )
     else:
         with pytest.raises(IncompleteCheckpointError, match="overlap or leave gaps"):
-            audit_claims(claims, None)
+            audit_shards(infos, None)
 
 
 def test_only_the_replicated_shards_are_fingerprinted():
     top, bottom = shard((0, 0), (2, 6)), shard((2, 0), (2, 6))
-    shares = audit_claims([[top], [bottom], [top]], None).shares
-    assert [len(share.fingerprint) for share in shares] == [1, 0, 1]
-    assert len(shares[0].write + shares[2].write) == len(shares[1].write) == 1
+    assignments = audit_shards([[top], [bottom], [top]], None).assignments
+    assert [len(assignment.fingerprint) for assignment in assignments] == [1, 0, 1]
+    assert len(assignments[0].write + assignments[2].write) == len(assignments[1].write) == 1
 
 
 def test_replicas_share_the_writing():

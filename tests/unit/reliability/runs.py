@@ -38,7 +38,6 @@ class Run:
     def save(self, checkpointer, step, state=None):
         """Save under ``step`` the state of step ``state``, by default the same."""
         state = step if state is None else state
-        checkpointer.wait_for_snapshot()
         self.go_to(state)
         return checkpointer.save(step, extra={"state": state})
 
@@ -81,7 +80,7 @@ def flipped(raw, bit):
 
 
 def tree(folder):
-    """Every file below ``folder`` with its bytes, and every folder with ``None``. The job's claim is left out."""
+    """Every file below ``folder`` with its bytes, and every folder with ``None``. The job's lock is left out."""
     paths = (path for path in sorted(Path(folder).rglob("*")) if path.name != ".stagewise-claim")
     return {str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None for path in paths}
 

@@ -11,7 +11,7 @@ from stagewise.checkpoint.collectives import Collectives
 
 def shared_seed(configured: int | None) -> int:
     """The configured seed, or a random one that all ranks share."""
-    return configured if configured is not None else Collectives().on_first(lambda: secrets.randbits(63))
+    return configured if configured is not None else Collectives().broadcast(secrets.randbits(63))
 
 
 def reseed(*facts: int | str) -> None:

@@ -12,7 +12,7 @@ import torch
 from torchtitan.config import TORCH_DTYPE_MAP
 
 from stagewise.checkpoint.collectives import Collectives
-from stagewise.checkpoint.load.loader import LoadReport, load_on
+from stagewise.checkpoint.load.loader import LoadReport, load
 from stagewise.checkpoint.run.checkpointer import Checkpointer
 from stagewise.checkpoint.run.schedule import SaveSchedule
 from stagewise.checkpoint.state.items import Item, collect
@@ -115,7 +115,7 @@ class JobCheckpoints:
     def finish(self) -> None:
         """Wait until the last save is committed and every rank is done."""
         self._checkpointer.wait()
-        self._ranks.highest(0)
+        self._ranks.max(0)
 
     def close(self) -> None:
         self._resources.close()
@@ -136,9 +136,16 @@ class JobCheckpoints:
 
     def _load_initial(self, path: str, excluded: set[str]) -> None:
         trainer, weights_only = self._trainer, self._settings.initial_load_model_only
-        state = trainer.model_parts, trainer.optimizers, trainer.layout
         unread = _ALL_BUT_WEIGHTS if weights_only else excluded & {"model", "optimizer"}
-        report = load_on(self._ranks, path, *state, unread, strict=True, need_optimizer=False)
+        report = load(
+            path,
+            model=trainer.model_parts,
+            optimizer=trainer.optimizers,
+            layout=trainer.layout,
+            exclude=unread,
+            require_optimizer=False,
+            process_group=self._ranks.group,
+        )
         if weights_only:
             logger.info("Loaded weights only from %s: the optimizer, schedule and data start afresh.", report.path)
             self._warn_of_differences(report.details)
@@ -148,10 +155,11 @@ class JobCheckpoints:
     def _load_from_hf(self, source: str) -> None:
         trainer = self._trainer
         model = trainer.model_parts, trainer.layout, trainer.model_spec, trainer.model_args
-        self._ranks.each(lambda: load_hf_weights(*model, source, self._settings.initial_load_in_hf_quantized))
+        with self._ranks.all_or_none("loading the pretrained weights"):
+            load_hf_weights(*model, source, self._settings.initial_load_in_hf_quantized)
         logger.info("Loaded weights only from %s: the optimizer, schedule and data start afresh.", source)
         try:
-            self._warn_of_differences(self._ranks.on_first(lambda: details_of_hf(source)))
+            self._warn_of_differences(self._ranks.on_coordinator("reading config.json", lambda: details_of_hf(source)))
         except ConfigError as error:
             logger.warning("The model's settings cannot be compared with those of its weights: %s", error)
 
@@ -170,12 +178,14 @@ class JobCheckpoints:
 
     def _make_up_export(self, step: int) -> None:
         """The export follows the commit, so a job may have died between the two. Its config is written last."""
-        if not self._ranks.on_first(lambda: self._checkpointer.folder.step(step).size(CONFIG_FILE)):
+        if not self._ranks.on_coordinator(
+            "looking for the export", lambda: self._checkpointer.folder.step(step).size(CONFIG_FILE)
+        ):
             self._export(step)
 
     def _export(self, step: int) -> None:
         folder = self._checkpointer.folder.step(step)
-        written = self._ranks.on_first(lambda: export_to_hf(folder, folder))
+        written = self._ranks.on_coordinator("the export", lambda: export_to_hf(folder, folder))
         logger.info("Wrote the weights to %s in Hugging Face's format too.", folder)
         for note in written.notes:
             logger.warning("%s", note)

@@ -1,0 +1,77 @@
+"""A run's folder while a job saves to it: locked, shown to be shared, and cleared up after each commit."""
+
+import contextlib
+import logging
+import uuid
+
+from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint.run.lock import FolderLock, lock_folder
+from stagewise.checkpoint.run.retention import Retention
+from stagewise.checkpoint.run.step_folders import RunFolder
+from stagewise.checkpoint.storage.visibility import wait_for_file
+from stagewise.errors import StorageError
+
+logger = logging.getLogger("stagewise")
+
+_PROBE_FILE = ".stagewise-probe"
+
+
+class LockedFolder:
+    """Every rank has one. The coordinator's holds the lock and does the work, and the others do nothing."""
+
+    def __init__(self, folder: RunFolder, retention: Retention) -> None:
+        self._folder = folder
+        self._retention = retention
+        self._lock: FolderLock | None = None
+        self._last_step: int | None = None
+
+    def open(self, collectives: Collectives) -> None:
+        """Lock the folder, clear what dead saves left, and show that all ranks see it. It is collective."""
+        store = self._folder.store
+        token = collectives.on_coordinator("locking the folder", self._lock_and_mark)
+        try:
+            with collectives.all_or_none("looking for the folder"):
+                wait_for_file(store, _PROBE_FILE, lambda found: found == token)
+        finally:
+            if self._lock:
+                with contextlib.suppress(StorageError):  # Raised here, it would reach one rank only.
+                    store.delete(_PROBE_FILE)
+
+    def close(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock:
+            lock.release()
+
+    def before_write(self) -> None:
+        """Raise if the folder is no longer this job's."""
+        if self._lock:
+            self._lock.confirm()
+
+    def after_commit(self, step: int) -> None:
+        """Delete the steps that have expired. The new one is safe, so a failure is no reason to stop training."""
+        if not self._lock:
+            return
+        try:
+            if self._last_step is None or step < self._last_step:
+                self._warn_of_later_steps(step)
+            self._last_step = step
+            if self._retention.keep:
+                self._lock.confirm()
+                self._folder.delete_expired(self._retention, step)
+        except StorageError as error:
+            logger.warning("Old steps were not deleted: %s", error)
+
+    def _lock_and_mark(self) -> bytes:
+        self._lock = lock_folder(self._folder.store)
+        self._folder.clear_leftovers()
+        token = uuid.uuid4().hex.encode()
+        self._folder.store.put(_PROBE_FILE, token)
+        return token
+
+    def _warn_of_later_steps(self, step: int) -> None:
+        if later := self._folder.steps(after=step):
+            logger.warning(
+                "Step %d was saved, but %s also holds step %d, and the next launch would resume that. "
+                "Roll back with resume(step=...), which sets later steps aside, or use another folder.",
+                *(step, self._folder.store, later[-1]),
+            )
