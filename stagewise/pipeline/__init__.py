@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from stagewise.pipeline.layout import Layout, Stage
 
 if TYPE_CHECKING:
+    from stagewise.pipeline.emptied_buffers import restore_computed_buffers
     from stagewise.pipeline.materialization import materialize
     from stagewise.pipeline.planning import Placement, StageSize, plan_stages, stage_layers, stage_sizes, stage_units
     from stagewise.pipeline.split import split_model
@@ -22,6 +23,7 @@ _ON_FIRST_USE = {
     "keep_modules": "structure",
     "materialize": "materialization",
     "plan_stages": "planning",
+    "restore_computed_buffers": "emptied_buffers",
     "split_model": "split",
     "stage_layers": "planning",
     "stage_sizes": "planning",
@@ -38,6 +40,7 @@ __all__ = [
     "keep_modules",
     "materialize",
     "plan_stages",
+    "restore_computed_buffers",
     "split_model",
     "stage_layers",
     "stage_sizes",

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from stagewise.pipeline.structure import MODULE_INTERNALS, Copier, like
@@ -61,6 +62,12 @@ def from_initializers(model: nn.Module, names: Collection[str]) -> Values:
 def tensor_at(model: nn.Module, name: str) -> Any:
     path, _, leaf = name.rpartition(".")
     return getattr(model.get_submodule(path), leaf, None)
+
+
+def laid_out_as(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, DTensor):
+        return distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    return value.clone()  # Two buffers may have been computed as one.
 
 
 def is_transformers_model(module: nn.Module) -> bool:

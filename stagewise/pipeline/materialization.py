@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from stagewise.errors import ConfigError
 from stagewise.names import summarize_names
-from stagewise.pipeline.computed_buffers import compute_values, computed_buffers
+from stagewise.pipeline.computed_buffers import compute_values, computed_buffers, laid_out_as
+from stagewise.pipeline.emptied_buffers import restore_computed_buffers
 from stagewise.pipeline.structure import like
 from stagewise.pipeline.wrappers import canonical_names
 
@@ -36,12 +37,13 @@ def materialize(parts: nn.Module | Sequence[nn.Module], device: Device, *, buffe
     values: dict[int, torch.Tensor] = {}
     for part in modules:
         values |= _values_of(part, {name: t for name, t in computed_buffers(part).items() if t.is_meta})
+    restore_computed_buffers(modules)
     tensors = {id(t): t for part in modules for t in (*part.parameters(), *part.buffers())}
     tensors |= {id(t): t for part in modules for t in computed_buffers(part).values() if t.is_meta}
     for key, tensor in tensors.items():
         target = device if buffer_device is None or isinstance(tensor, nn.Parameter) else buffer_device
         if key in values:
-            new = _laid_out_as(tensor, values[key].to(target))
+            new = laid_out_as(tensor, values[key].to(target))
         else:
             new = _uninitialized(tensor, target) if tensor.is_meta else tensor.to(target)
         if new is not tensor:
@@ -70,12 +72,6 @@ def _uninitialized(tensor: torch.Tensor, device: Device) -> torch.Tensor:
     if type(local) is torch.Tensor and not local.is_sparse and local.is_floating_point() and local.itemsize > 1:
         local.fill_(torch.nan)
     return empty
-
-
-def _laid_out_as(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, DTensor):
-        return distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
-    return value.clone()  # Two buffers may have been computed as one.
 
 
 def _put_in_place(old: torch.Tensor, new: torch.Tensor, parts: Sequence[nn.Module]) -> None:

@@ -14,6 +14,7 @@ from stagewise.pipeline.autoforward.meta_copy import MetaCopy
 from stagewise.pipeline.autoforward.run.stage_forward import StageForward
 from stagewise.pipeline.autoforward.trace.example_inputs import Example, NoForward
 from stagewise.pipeline.autoforward.trace.forward_plan import ForwardPlan, plan_forward
+from stagewise.pipeline.emptied_buffers import notice_to_empty
 from stagewise.pipeline.layout import Layout, Stage
 from stagewise.pipeline.ownership import describe
 from stagewise.pipeline.structure import Copier, keep_modules, like
@@ -51,6 +52,7 @@ def split_model(
     parts: list[nn.Module] = []
     for stage in layout.stages_on(pp_rank):
         part = _part(model, stage, stage_of, taken={p for earlier in parts for p in earlier.parameters()})
+        notice_to_empty(part)
         if callable(forward):
             part.forward = partial(forward, part, stage)
         elif forward is None:

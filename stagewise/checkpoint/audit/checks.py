@@ -44,7 +44,7 @@ def check_optimizer_names(index: HolderIndex) -> IncompleteCheckpointError | Non
         return None
     return IncompleteCheckpointError(
         f"the optimizer has {len(unnamed)} or more parameters that the model does not, so their state has no name. "
-        "Pass every module that it trains, and build it after splitting, sharding and to_empty()."
+        "Pass every module that it trains, and build it after splitting, sharding and materialize()."
     )
 
 

@@ -14,6 +14,7 @@ from stagewise.checkpoint.format.keys import CheckpointKeys
 from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.state.items import ModelKey, buffer_names
 from stagewise.errors import ConfigError
+from stagewise.pipeline.emptied_buffers import restore_computed_buffers
 from stagewise.pipeline.layout import Layout
 
 
@@ -57,11 +58,13 @@ class ModelRestore:
                 # Without their versions, modules would convert what they take for an older one's state.
                 state._metadata = getattr(part.state_dict(), "_metadata", None)  # type: ignore[attr-defined]
                 part.load_state_dict(state, strict=False)
+        restore_computed_buffers(self._parts)  # Last, as a hook may just have computed one from the weights.
 
     def _match(self, key: ModelKey) -> None:
         if is_dense(key.value) and key.value.device.type == "meta":
             raise ConfigError(
-                f"{key.name} is on the meta device, so nothing can be loaded into it. Call to_empty() first."
+                f"{key.name} is on the meta device, so nothing can be loaded into it. "
+                "Call stagewise.materialize() first; unlike to_empty(), it keeps ties and computed buffers."
             )
         catalog = self._catalog
         tie = [catalog.prefix + name for name in self.tied.get(key.name, ()) if catalog.prefix + name in catalog.model]

@@ -70,7 +70,7 @@ class OptimizerRestore:
                 if any(id(parameter) not in keys for parameter in group["params"]):
                     raise ConfigError(
                         "the optimizer has parameters that the model does not, so their state cannot be found. "
-                        "Pass every module that it trains, and build it after splitting, sharding and to_empty()."
+                        "Pass every module that it trains, and build it after splitting, sharding and materialize()."
                     )
                 named = [(parameter, keys[id(parameter)][0].name) for parameter in group["params"]]
                 found = [(p, self._source(holder, name)) for p, name in named if name not in unloaded]

@@ -62,7 +62,7 @@ def local_shards(items: Iterable[Item]) -> list[LocalShard]:
             first_name.setdefault(id(value), name)
         for offsets, local in shards_of(name, value, known_offsets):
             if local.is_meta:
-                raise ConfigError(f"{name} is on the meta device and has no values. Call to_empty() and initialize it.")
+                raise ConfigError(f"{name} is on the meta device and has no values. Call materialize(), then fill it.")
             box = tuple(value.shape), offsets, tuple(local.shape)
             info = ShardInfo(name, kind, part, value.dtype, *box, parameter, path, local.is_cpu, twin_of)
             shards.append(LocalShard(info, local, item))

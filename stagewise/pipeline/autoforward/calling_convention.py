@@ -25,16 +25,14 @@ class Convention:
     @classmethod
     def of(cls, forward: Callable[..., Any]) -> "Convention":
         parameters = inspect.signature(forward).parameters
+        inner = _inside_peft(getattr(forward, "__self__", None))
+        if inner is not None and all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters.values()):
+            return cls.of(inner.forward)
         named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         first = next(iter(parameters.values()), None)
         input_name = first.name if first is not None and first in named else None
         required = tuple(p.name for p in named if p.default is p.empty and p.name != input_name)
-        # Some transformers models name only the cache, and take its switch among their other keywords.
-        is_open = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        config = getattr(getattr(forward, "__self__", None), "config", None)
-        names_cache = not parameters.keys().isdisjoint({"cache", "past_key_values"})
-        has_cache = "use_cache" in parameters or (is_open and names_cache and hasattr(config, "use_cache"))
-        return cls(input_name, required, has_cache)
+        return cls(input_name, required, _has_cache(forward))
 
     def keywords(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords to call the forward with. A key-value cache is of no use to a schedule, and is left off."""
@@ -42,6 +40,25 @@ class Convention:
             raise Unsplittable(f"{asked[0]} asks for a value from every layer, and a stage has only its own")
         keywords = {name: value for name, value in given.items() if name != self.input_name}
         return {"use_cache": False, **keywords} if self.has_cache else keywords
+
+
+def _has_cache(forward: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(forward).parameters
+    if "use_cache" in parameters:
+        return True
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return False
+    module = getattr(forward, "__self__", None)
+    if (inner := _inside_peft(module)) is not None:
+        return _has_cache(inner.forward)
+    # Some transformers models name only the cache, and take its switch among their other keywords.
+    names_cache = not parameters.keys().isdisjoint({"cache", "past_key_values"})
+    return names_cache and hasattr(getattr(module, "config", None), "use_cache")
+
+
+def _inside_peft(module: Any) -> nn.Module | None:
+    """The model that peft's wrapper hands its keywords to."""
+    return module.get_base_model() if hasattr(type(module), "get_base_model") else None
 
 
 def adapt(root: nn.Module) -> None:

@@ -111,7 +111,7 @@ def test_tensors_are_filled_in_place_whatever_their_strides(tmp_path):
 
 def test_the_meta_device_is_refused_with_the_remedy(tmp_path, saved):
     for call, path in ((load, tmp_path), (save, tmp_path / "new")):
-        with pytest.raises(ConfigError, match="to_empty"):
+        with pytest.raises(ConfigError, match="materialize"):
             call(path, model=Net().to("meta"))
 
 
