@@ -1,5 +1,20 @@
 """The errors that Stagewise raises. Each message says what happened, where, and what to do."""
 
+__all__ = [
+    "CheckpointNotFoundError",
+    "ConfigError",
+    "CorruptCheckpointError",
+    "FolderInUseError",
+    "IncompleteCheckpointError",
+    "KeyCollisionError",
+    "LayoutError",
+    "LostRankError",
+    "OutageError",
+    "StagewiseError",
+    "StorageError",
+    "UnsupportedCheckpointError",
+]
+
 
 class StagewiseError(Exception):
     """The base of every error below."""

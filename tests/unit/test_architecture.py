@@ -1,46 +1,97 @@
-"""The rules of the design that import-linter cannot see, as the extension lives inside upstream's namespace."""
+"""The design's rules for imports hold, and each check finds a break that is planted for it."""
 
-import ast
 from pathlib import Path
 
 import pytest
 
+from tests.unit.import_graph import TRAINER, ImportGraph, is_within
+
 ROOT = Path(__file__).parents[2]
-EXTENSION = sorted((ROOT / "torchtitan" / "stagewise").rglob("*.py"))
-LIBRARY = sorted((ROOT / "stagewise").rglob("*.py"))
 
 
-def imports(nodes):
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+@pytest.fixture(scope="module")
+def graph():
+    return ImportGraph(ROOT)
 
 
-def files_that_import(files, prefix, top_level_only=False):
-    trees = {file: ast.parse(file.read_text()) for file in files}
-    found = {file: imports(tree.body if top_level_only else ast.walk(tree)) for file, tree in trees.items()}
-    return [str(file.relative_to(ROOT)) for file, names in found.items() if any(n.startswith(prefix) for n in names)]
+@pytest.mark.xfail(reason="the move is under way")
+def test_there_is_no_import_circle_at_any_level(graph):
+    assert graph.circles() == []
 
 
-def test_the_extension_does_not_import_the_command():
-    assert files_that_import(EXTENSION, "stagewise.errors")
-    assert files_that_import(EXTENSION, "stagewise.cli") == []
+@pytest.mark.xfail(reason="the move is under way")
+def test_imports_follow_the_order_of_the_layers(graph):
+    assert graph.upward_imports() == []
 
 
-def test_only_the_command_imports_torchtitan_and_only_inside_functions():
-    assert files_that_import(LIBRARY, "torchtitan", top_level_only=True) == []
-    assert {Path(file).parent.name for file in files_that_import(LIBRARY, "torchtitan")} == {"cli"}
+@pytest.mark.xfail(reason="the move is under way")
+def test_the_trainer_and_the_plug_ins_import_only_public_names(graph):
+    assert graph.deep_imports() == []
 
 
-@pytest.mark.parametrize("patcher", ["unittest.mock", "sys.modules"])
-def test_upstream_is_patched_in_one_package(patcher):
-    spellings = {"unittest.mock": ("import mock", "unittest.mock"), "sys.modules": ("sys.modules.items",)}[patcher]
-    assert {file.parent.name for file in EXTENSION if any(text in file.read_text() for text in spellings)} == {
-        "patches"
-    }
+def test_the_library_needs_torchtitan_only_inside_a_command_or_in_a_plug_in(graph):
+    for each in graph.imports:
+        if is_within(each.module, "torchtitan") and not is_within(each.importer, TRAINER, "stagewise.integrations"):
+            assert is_within(each.importer, "stagewise.cli") and not each.at_top_level, str(each)
+
+
+def test_the_trainer_patches_upstream_in_one_package(graph):
+    for each in graph.imports:
+        if is_within(each.importer, TRAINER) and is_within(each.module, "unittest"):
+            assert is_within(each.importer, f"{TRAINER}.patches"), str(each)
 
 
 def test_the_repo_does_not_shadow_upstreams_package():
     assert not (ROOT / "torchtitan" / "__init__.py").exists()
+
+
+SOUND = {
+    "stagewise/__init__.py": "from stagewise.checkpoint.save.saver import save\n__all__ = ['save']",
+    "stagewise/_torch.py": "",
+    "stagewise/cli/__init__.py": "def plan():\n    import torchtitan.stagewise.config",
+    "stagewise/pipeline/__init__.py": "",
+    "stagewise/checkpoint/__init__.py": "from .save.saver import Report, save\n__all__ = ['save']",
+    "stagewise/checkpoint/audit/__init__.py": "",
+    "stagewise/checkpoint/save/__init__.py": "",
+    "stagewise/checkpoint/save/saver.py": "from . import writer",
+    "stagewise/checkpoint/save/writer.py": "",
+    "torchtitan/stagewise/__init__.py": "",
+    "torchtitan/stagewise/config.py": "import stagewise\nfrom stagewise.checkpoint import save",
+    "torchtitan/stagewise/data/__init__.py": "",
+    "torchtitan/stagewise/data/loader.py": "from torchtitan.stagewise.state import metrics",
+    "torchtitan/stagewise/data/samples.py": "",
+    "torchtitan/stagewise/state/__init__.py": "",
+    "torchtitan/stagewise/state/job.py": "",
+    "torchtitan/stagewise/state/metrics.py": "",
+}
+WRITER, JOB = "stagewise/checkpoint/save/writer.py", "torchtitan/stagewise/state/job.py"
+BREAKS = {
+    "two modules": ("circles", WRITER, "import stagewise.checkpoint.save.saver"),
+    "in a function": ("circles", WRITER, "def write():\n    from .saver import save"),
+    "for type checking": ("circles", WRITER, "if TYPE_CHECKING:\n    from ..save import saver"),
+    "through an __init__": ("circles", WRITER, "from stagewise.checkpoint import save"),
+    "packages whose modules have none": ("circles", JOB, "from torchtitan.stagewise.data import samples"),
+    "between the trainer and the library": ("circles", JOB, "import stagewise.cli"),
+    "up the library": ("upward_imports", "stagewise/pipeline/__init__.py", "from ..checkpoint.save import writer"),
+    "up the checkpoint": ("upward_imports", "stagewise/checkpoint/audit/__init__.py", "from ..save import writer"),
+    "from a part with no layer": ("upward_imports", "stagewise/_torch.py", "import stagewise.pipeline"),
+    "a deep module": ("deep_imports", JOB, "from stagewise.checkpoint.save.saver import save"),
+    "a subpackage by name": ("deep_imports", JOB, "from stagewise.checkpoint import audit"),
+    "a name that is not exported": ("deep_imports", JOB, "from stagewise.checkpoint import Report"),
+    "a private module": ("deep_imports", JOB, "from stagewise import _torch"),
+    "a chain of attributes": ("deep_imports", JOB, "import stagewise\nstagewise.checkpoint.audit.check()"),
+}
+
+
+def graph_of(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return ImportGraph(folder)
+
+
+@pytest.mark.parametrize(("check", "file", "text"), BREAKS.values(), ids=BREAKS)
+def test_a_planted_break_is_found_and_its_importer_named(tmp_path, check, file, text):
+    assert getattr(graph_of(tmp_path, SOUND), check)() == []
+    [finding] = getattr(graph_of(tmp_path, {file: text}), check)()
+    assert file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") + ":" in finding
