@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pkgutil
 from pathlib import Path
 
 import typer
@@ -11,6 +12,19 @@ from stagewise.cli import app
 from torchtitan.stagewise.config import JobConfig
 
 PINNED = Path(__file__).with_name("public_interface.txt")
+
+# What the manual, the launcher and the installed command name outside `stagewise.__all__`.
+DOCUMENTED_PATHS = (
+    "stagewise.pipeline.planning:stage_units",
+    "stagewise.pipeline.planning:stage_sizes",
+    "stagewise.pipeline.layout:Layout",
+    "stagewise.pipeline.layout:Stage",
+    "stagewise.errors:StagewiseError",
+    "stagewise.cli:main",
+    "torchtitan.stagewise.train:main",
+    "torchtitan.stagewise.launch:run",
+    "torchtitan.stagewise.data:TrainingLoader.skip_to",
+)
 
 
 def arguments(owner, function):
@@ -38,6 +52,12 @@ def library():
                 yield from arguments(f"{name}.{member}", value)
 
 
+def documented_paths():
+    for path in DOCUMENTED_PATHS:
+        found = pkgutil.resolve_name(path)
+        yield from [f"{path} is a class"] if inspect.isclass(found) else arguments(path, found)
+
+
 def keys(section, prefix):
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
@@ -49,7 +69,7 @@ def interface():
     flags = [
         f"stagewise {name} {flag}" for name, command in commands.items() for p in command.params for flag in p.opts
     ]
-    return {*library(), *keys(JobConfig(), "key "), *flags}
+    return {*library(), *documented_paths(), *keys(JobConfig(), "key "), *flags}
 
 
 def test_nothing_that_was_released_is_gone_or_changed():
