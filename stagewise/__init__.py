@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from stagewise.checkpoint.run.schedule import SaveSchedule
     from stagewise.checkpoint.save.saver import SaveReport, save
     from stagewise.checkpoint.save.writer import AtomicStorageWriter
+    from stagewise.huggingface.loading import PretrainedReport, load_pretrained
+    from stagewise.huggingface.saving import save_pretrained
     from stagewise.pipeline.materialization import materialize
     from stagewise.pipeline.planning import plan_stages
     from stagewise.pipeline.split import split_model
@@ -39,13 +41,16 @@ _ON_FIRST_USE = {
     "AuditedSavePlanner": "checkpoint.audit.planner",
     "Checkpointer": "checkpoint.run.checkpointer",
     "LoadReport": "checkpoint.load.loader",
+    "PretrainedReport": "huggingface.loading",
     "SaveReport": "checkpoint.save.saver",
     "SaveSchedule": "checkpoint.run.schedule",
     "TiedWeights": "pipeline.ties",
     "load": "checkpoint.load.loader",
+    "load_pretrained": "huggingface.loading",
     "materialize": "pipeline.materialization",
     "plan_stages": "pipeline.planning",
     "save": "checkpoint.save.saver",
+    "save_pretrained": "huggingface.saving",
     "split_model": "pipeline.split",
 }
 
@@ -64,6 +69,7 @@ __all__ = [
     "LoadReport",
     "LostRankError",
     "OutageError",
+    "PretrainedReport",
     "SaveReport",
     "SaveSchedule",
     "Stage",
@@ -73,9 +79,11 @@ __all__ = [
     "UnsupportedCheckpointError",
     "VerifiedStorageReader",
     "load",
+    "load_pretrained",
     "materialize",
     "plan_stages",
     "save",
+    "save_pretrained",
     "split_model",
 ]
 

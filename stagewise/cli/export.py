@@ -27,7 +27,7 @@ def export(
     config: Annotated[
         str | None, typer.Option(help="A job's TOML or a config.json, if the checkpoint does not record its model.")
     ] = None,
-    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer's path or Hub name, if not the job's.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer's path or Hub name, if not the recorded one.")] = None,
     shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="The largest shard.  [default: 5GB]")] = None,
     all_state: Annotated[
         bool, typer.Option("--all-state", help="Put all state in the file, not only weights.")
@@ -44,6 +44,7 @@ def export(
     """
     from stagewise.checkpoint.format.index import Role
     from stagewise.tools.export import export_to_file
+    from stagewise.tools.export_pretrained import export_pretrained, has_transformers_names
     from stagewise.tools.paths import TORCH_SUFFIXES, open_step, unused_folder
 
     with errors_as_one_line(as_json), progress_bar("Exporting") as progress:
@@ -58,9 +59,10 @@ def export(
             shard_bytes = _size(shard_size or "5GB")
             with open_step(path) as stored:
                 unused_folder(out, stored.store)
-            from torchtitan.stagewise.huggingface import export_to_hf
-
-            written = export_to_hf(
+                convert = export_pretrained
+                if not has_transformers_names(stored, config):
+                    from torchtitan.stagewise.state.hf_export import export_to_hf as convert
+            written = convert(
                 path,
                 out,
                 dtype=torch_dtype(dtype),

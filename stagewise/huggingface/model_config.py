@@ -10,7 +10,11 @@ from stagewise.errors import ConfigError
 from stagewise.names import printable
 
 CONFIG_FILE = "config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 _LARGEST_BYTES = 256 << 20
+_ROPE_BASE_KEYS = {"rope_theta", "partial_rotary_factor"}
+_NEOX_ROPE_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+_OLDER_ROPE_KEYS = {"gpt_neox": _NEOX_ROPE_KEYS, "gpt_neox_japanese": _NEOX_ROPE_KEYS}
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,10 @@ class ModelConfig:
         return self.values[key] if self.has(key) else default
 
 
-def read_model_config(path: PathLike) -> ModelConfig:
+def read_model_config(path: PathLike | Store) -> ModelConfig:
     """Read the file at ``path``, or the ``config.json`` in that folder."""
     store = open_store(path)
-    folder, name = locate_file(path) if is_file(store) else (store, CONFIG_FILE)
+    folder, name = locate_file(store.location) if is_file(store) else (store, CONFIG_FILE)
     values = read_json(folder, name)
     if values is None:
         problem = f"has no {CONFIG_FILE}" if store.names() else "does not exist or is empty"
@@ -83,4 +87,29 @@ def read_json(folder: Store, name: str) -> dict[str, Any] | None:
         raise ConfigError(f"{folder}/{name} is not valid JSON ({reason}). Correct it, or fetch it again.") from None
     if not isinstance(values, dict):
         raise ConfigError(f"{folder}/{name} is not a JSON object of settings. Give the model's own file.")
+    return values
+
+
+def readable_by_transformers_4(values: dict[str, Any]) -> dict[str, Any]:
+    """A config with its settings under the older keys too. Version 4 ignores the new ones, and takes its defaults."""
+    values = {
+        key: readable_by_transformers_4(value) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in values.items()
+    }
+    if values.get("dtype"):
+        values["torch_dtype"] = values["dtype"]
+    rope = values.get("rope_parameters") or {}
+    if isinstance(local := rope.get("sliding_attention"), dict):
+        values["rope_local_base_freq"] = local.get("rope_theta")
+    rope = rope.get("full_attention") or rope
+    if "rope_theta" not in rope or values.get("rope_scaling"):
+        return values
+    older = _OLDER_ROPE_KEYS.get(values.get("model_type", ""), {})
+    for key in _ROPE_BASE_KEYS & rope.keys():
+        values[key] = values[older.get(key, key)] = rope[key]
+    if rope.get("rope_type", "default") != "default":
+        scaling = {key: value for key, value in rope.items() if key not in _ROPE_BASE_KEYS}
+        if rope["rope_type"] == "longrope":  # Phi-3 accepts these three keys and no other.
+            scaling = {"type": "longrope", "short_factor": rope["short_factor"], "long_factor": rope["long_factor"]}
+        values["rope_scaling"] = scaling
     return values

@@ -1,4 +1,4 @@
-"""Safetensors files on any store, a tensor at a time.
+"""Safetensors files on any store, a tensor or a part of one at a time.
 
 The ``safetensors`` package maps local files only, keeps what it has read resident, and writes a shard only from
 tensors that are all in memory. The format is a length, a JSON header and the tensors' bytes.
@@ -7,13 +7,13 @@ tensors that are all in memory. The format is a length, a JSON header and the te
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from stagewise.checkpoint.format.index import Shape
-from stagewise.checkpoint.format.tensor_bytes import host_bytes
+from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_plain
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, CorruptCheckpointError
 from stagewise.huggingface.model_config import read_json
@@ -21,7 +21,12 @@ from stagewise.names import natural_key, printable
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
 
+_Fill = Callable[[int, memoryview], None]
+
+_SLAB_BYTES = 8 << 20
+_PAGE_BYTES = 4096  # Reading less than this at a time spares the storage nothing.
 _LONGEST_HEADER = 100_000_000
 _DTYPES = {
     "F64": torch.float64,
@@ -32,6 +37,11 @@ _DTYPES = {
     "F8_E5M2": torch.float8_e5m2,
     "BOOL": torch.bool,
     "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "C64": torch.complex64,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -40,7 +50,9 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-class Form(NamedTuple):
+class TensorInfo(NamedTuple):
+    """What a file's header says of one tensor."""
+
     dtype: torch.dtype
     shape: Shape
 
@@ -49,29 +61,33 @@ class Form(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class TensorFiles:
-    """The weights in a model's folder. Opening reads the headers only."""
+class SafetensorsFolder:
+    """The weights in a model's folder. Opening reads the headers only, and any thread may read."""
 
-    def __init__(self, folder: Store) -> None:
+    def __init__(self, folder: Store, files: Sequence[str] = ()) -> None:
         self.folder = folder
-        self.forms: dict[str, Form] = {}
+        self.tensors: dict[str, TensorInfo] = {}
         self._places: dict[str, tuple[str, int]] = {}
-        for file in _weight_files(folder):
-            for name, form, start in self._listing(file):
-                if name in self.forms:
-                    raise CorruptCheckpointError(
-                        printable(
-                            f"{name} is in both {self._places[name][0]} and {file} in {folder}. Remove the stale one."
-                        )
-                    )
-                self.forms[name], self._places[name] = form, (file, start)
+        for file in files or _weight_files(folder):
+            for key, info, start in self._listing(file):
+                if key in self.tensors:
+                    problem = f"{key} is in both {self._places[key][0]} and {file} in {folder}. Remove the stale one."
+                    raise CorruptCheckpointError(printable(problem))
+                self.tensors[key], self._places[key] = info, (file, start)
 
-    def read(self, name: str) -> torch.Tensor:
-        tensor = torch.empty(self.forms[name].shape, dtype=self.forms[name].dtype, device="cpu")
-        self._fill(*self._places[name], host_bytes(tensor))
+    def read(self, key: str) -> torch.Tensor:
+        """One whole tensor, on the CPU."""
+        tensor = torch.empty(self.tensors[key].shape, dtype=self.tensors[key].dtype, device="cpu")
+        self.read_into(key, (0,) * tensor.ndim, tensor)
         return tensor
 
-    def _listing(self, file: str) -> Iterator[tuple[str, Form, int]]:
+    def read_into(self, key: str, offsets: Shape, destination: torch.Tensor) -> None:
+        """Fill ``destination``, of any dtype and device, with the box of its shape that begins at ``offsets``."""
+        if destination.numel():
+            file, start = self._places[key]
+            self._with_file(file, lambda fill: _read_box(fill, start, self.tensors[key], offsets, destination))
+
+    def _listing(self, file: str) -> Iterator[tuple[str, TensorInfo, int]]:
         length = self.folder.size(file)
         if length is None:
             raise self._damaged(file, "is missing")
@@ -84,41 +100,91 @@ class TensorFiles:
         raw = bytearray(size)
         self._fill(file, 8, memoryview(raw))
         try:
-            for name, facts in json.loads(raw).items():
-                if name != "__metadata__":
-                    form, (start, end) = Form(_DTYPES[facts["dtype"]], tuple(facts["shape"])), facts["data_offsets"]
-                    if not (
-                        0 <= start == end - form.nbytes and min(form.shape, default=0) >= 0 and 8 + size + end <= length
-                    ):
-                        raise self._damaged(file, f"is cut short, or misplaces {name}")
-                    yield name, form, 8 + size + start
+            for key, facts in json.loads(raw).items():
+                if key == "__metadata__":
+                    continue
+                info, (start, end) = TensorInfo(_DTYPES[facts["dtype"]], tuple(facts["shape"])), facts["data_offsets"]
+                whole_numbers = all(type(number) is int and number >= 0 for number in (start, *info.shape))
+                if not whole_numbers or start + info.nbytes != end or 8 + size + end > length:
+                    raise self._damaged(file, f"is cut short, or misplaces {key}")
+                yield key, info, 8 + size + start
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise self._damaged(file, f"has a header that cannot be read ({type(error).__name__}: {error})") from None
 
     def _fill(self, file: str, start: int, view: memoryview) -> None:
-        def read() -> int:
-            with contextlib.closing(self.folder.open(file)) as source:
-                return source.read_into(view, start)
+        self._with_file(file, lambda fill: fill(start, view))
 
-        if self.folder.attempt("read", file, read) != len(view):
-            raise self._damaged(file, "is cut short")
+    def _with_file(self, file: str, action: Callable[[_Fill], None]) -> None:
+        def attempt() -> None:
+            with contextlib.closing(self.folder.open(file)) as source:
+
+                def fill(start: int, view: memoryview) -> None:
+                    if source.read_into(view, start) != len(view):
+                        raise self._damaged(file, "is cut short")
+
+                action(fill)
+
+        self.folder.attempt("read", file, attempt)
 
     def _damaged(self, file: str, problem: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(printable(f"{self.folder}/{file} {problem}. Download or copy it again."))
 
 
-def header(forms: Mapping[str, Form]) -> bytes:
+def _read_box(fill: _Fill, start: int, stored: TensorInfo, offsets: Shape, destination: torch.Tensor) -> None:
+    if not stored.shape:
+        return _read_box(fill, start, stored._replace(shape=(1,)), (0,), destination.unsqueeze(0))
+    row = stored._replace(shape=stored.shape[1:])
+    start += offsets[0] * row.nbytes
+    whole_rows = destination.shape[1:] == row.shape
+    if whole_rows and destination.dtype == stored.dtype and is_plain(destination):
+        return fill(start, host_bytes(destination))
+    if row.nbytes > _SLAB_BYTES:
+        for index, each in enumerate(destination):
+            _read_box(fill, start + index * row.nbytes, row, offsets[1:], each)
+        return None
+
+    run_bytes = math.prod(destination.shape[1:]) * stored.dtype.itemsize
+    row_by_row = not whole_rows and destination.ndim == 2 and run_bytes >= _PAGE_BYTES
+    rows = min(_SLAB_BYTES // row.nbytes, len(destination))
+    buffer = torch.empty(rows, *(destination.shape[1:] if row_by_row else row.shape), dtype=stored.dtype, device="cpu")
+    for slab in destination.split(rows):
+        loaded = buffer[: len(slab)]
+        view = host_bytes(loaded)
+        if row_by_row:
+            first = start + offsets[1] * stored.dtype.itemsize
+            for index in range(len(slab)):
+                fill(first + index * row.nbytes, view[index * run_bytes : (index + 1) * run_bytes])
+            slab.copy_(loaded)
+        else:
+            fill(start, view)
+            slab.copy_(box_of(loaded, (0, *offsets[1:]), tuple(slab.shape)))
+        start += len(slab) * row.nbytes
+    return None
+
+
+def box_of(tensor: torch.Tensor, offsets: Shape, sizes: Shape) -> torch.Tensor:
+    """A view of the part of ``tensor`` that begins at ``offsets``."""
+    return tensor[tuple(slice(low, low + size) for low, size in zip(offsets, sizes, strict=True))]
+
+
+def header(tensors: Mapping[str, TensorInfo]) -> bytes:
     """What precedes the bytes of these tensors, in this order."""
     listing: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
-    for name, form in forms.items():
-        if form.dtype not in _CODES:
-            raise ConfigError(f"safetensors cannot hold {printable(name)}, which is {form.dtype}.")
-        listing[name] = {"dtype": _CODES[form.dtype], "shape": form.shape, "data_offsets": [start, start + form.nbytes]}
-        start += form.nbytes
+    for key, info in tensors.items():
+        if info.dtype not in _CODES:
+            raise ConfigError(f"safetensors cannot hold {printable(key)}, which is {info.dtype}.")
+        listing[key] = {"dtype": _CODES[info.dtype], "shape": info.shape, "data_offsets": [start, start + info.nbytes]}
+        start += info.nbytes
     raw = json.dumps(listing, separators=(",", ":")).encode()
     raw += b" " * (-len(raw) % 8)  # Readers that map the file want the tensors aligned.
     return len(raw).to_bytes(8, "little") + raw
+
+
+def stored_bytes(tensor: torch.Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
+    """A tensor's bytes as a file holds them, in slabs, so that a cast or a copy from a GPU takes little memory."""
+    for slab in tensor.reshape(-1).split(_SLAB_BYTES // max(dtype.itemsize, tensor.itemsize)):
+        yield host_bytes(slab.to(dtype))
 
 
 def indexed_files(folder: Store) -> list[str]:

@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,22 +20,12 @@ from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file, locate_file, whole_file
 from stagewise.checkpoint.storage.store import Sink
 from stagewise.errors import ConfigError, IncompleteCheckpointError
+from stagewise.huggingface.folder_writer import Written
 from stagewise.names import summarize_names
 from stagewise.tools.paths import open_step, require_outside
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.tensors import read_tensor, slabs
 from stagewise.tools.verify import name_findings
-
-
-@dataclass(frozen=True)
-class Written:
-    """What a conversion wrote."""
-
-    path: str
-    tensors: int
-    bytes: int
-    files: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)

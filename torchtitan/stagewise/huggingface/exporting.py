@@ -14,7 +14,7 @@ from stagewise.checkpoint.storage.files import whole_file
 from stagewise.checkpoint.storage.store import Sink, location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.huggingface.model_config import CONFIG_FILE
-from stagewise.huggingface.safetensors_files import INDEX_FILE, Form, header
+from stagewise.huggingface.safetensors_files import INDEX_FILE, TensorInfo, header
 from stagewise.names import summarize_names
 from stagewise.tools.export import Written, require_whole
 from stagewise.tools.paths import open_step, unused_folder
@@ -39,7 +39,7 @@ class _Weight(NamedTuple):
     stored_as: str
     ours: str | None
     """Its torchtitan name; ``None`` if it is in Hugging Face's form already."""
-    forms: dict[str, Form]
+    forms: dict[str, TensorInfo]
 
     @property
     def nbytes(self) -> int:
@@ -143,7 +143,7 @@ def _weights(
         if found := entries[source].dtype:
             wanted = dtype if dtype and found.is_floating_point else found
             if own:
-                yield _Weight(source, name if spelling is ours else None, {n: Form(wanted, s) for n, s in own.items()})
+                yield _Weight(source, name if spelling is ours else None, {n: TensorInfo(wanted, s) for n, s in own.items()})
     buffers = [prefix + name for name, own in pieces.items() if not own and spelling is ours]
     if in_use := [name for name in buffers if entries[name].dtype and read_tensor(stored, name).any()]:
         notes.append(f"Hugging Face's model has no {summarize_names(in_use)}, so its outputs will differ.")

@@ -17,7 +17,7 @@ from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.huggingface.model_config import CONFIG_FILE, ModelConfig, read_json
-from stagewise.huggingface.safetensors_files import TensorFiles
+from stagewise.huggingface.safetensors_files import SafetensorsFolder
 from stagewise.names import printable, summarize_names
 from stagewise.pipeline.layout import Layout
 from stagewise.tools.export import Written
@@ -97,9 +97,9 @@ class _Weights:
 
     def __init__(self, folder: Store, translation: Translation) -> None:
         self.folder = folder
-        self._files = TensorFiles(folder)
+        self._files = SafetensorsFolder(folder)
         self._translation = translation
-        self.quantized = any(name.endswith(_SCALE) for name in self._files.forms)
+        self.quantized = any(name.endswith(_SCALE) for name in self._files.tensors)
         self._stored_as = {name: name for name, pieces in translation.pieces.items() if pieces}
         for tie in translation.layout.ties:
             self._stored_as |= dict.fromkeys(tie, next(filter(self._is_stored, tie), tie[0]))
@@ -111,7 +111,7 @@ class _Weights:
 
     def size(self, name: str) -> int:
         pieces = self._translation.pieces[self._stored_as[name]] if self.has(name) else ()
-        return sum(self._files.forms[piece].nbytes for piece in pieces)
+        return sum(self._files.tensors[piece].nbytes for piece in pieces)
 
     def read(self, name: str) -> torch.Tensor:
         source = self._stored_as[name]
@@ -129,7 +129,7 @@ class _Weights:
 
     def _plain(self, name: str) -> torch.Tensor:
         """A quantized matrix has one scale for each block."""
-        if name + _SCALE not in self._files.forms:
+        if name + _SCALE not in self._files.tensors:
             return self._files.read(name)
         config = ModelConfig(f"{self.folder}/{CONFIG_FILE}", read_json(self.folder, CONFIG_FILE) or {})
         height, width = config.section("quantization_config").values.get("weight_block_size") or (128, 128)
@@ -141,10 +141,10 @@ class _Weights:
         return matrix
 
     def _is_stored(self, name: str) -> bool:
-        return all(piece in self._files.forms for piece in self._translation.pieces[name])
+        return all(piece in self._files.tensors for piece in self._translation.pieces[name])
 
     def _check_names(self) -> None:
-        forms, pieces = self._files.forms, self._translation.pieces
+        forms, pieces = self._files.tensors, self._translation.pieces
         known = {piece: shape for own in pieces.values() for piece, shape in own.items()}
         missing = {piece for name in self._stored_as.values() for piece in pieces[name] if piece not in forms}
         surplus = [name for name in forms if name.removesuffix(_SCALE) not in known and not name.endswith(_COMPUTED)]

@@ -1,0 +1,283 @@
+"""``load_pretrained``: each rank fills its own shards from a model's safetensors files."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers import GenerationConfig
+
+from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint.format.index import Shape
+from stagewise.checkpoint.save.transformers_record import (
+    ASSETS_OF_MODEL,
+    GENERATION_FILE,
+    Assets,
+    own_generation_config,
+    transformers_model,
+)
+from stagewise.checkpoint.state.items import Models, as_parts
+from stagewise.checkpoint.storage import PathLike, Store
+from stagewise.checkpoint.storage.store import location_of
+from stagewise.errors import ConfigError, IncompleteCheckpointError
+from stagewise.huggingface.adapters import adapter_keys, base_name, initial_value
+from stagewise.huggingface.hub import is_hub_name, model_folder_on_all_ranks
+from stagewise.huggingface.key_mapping import Conversion, KeyMatch, match_keys, renamed
+from stagewise.huggingface.local_shards import LocalWeight, local_weights
+from stagewise.huggingface.meta_model import MetaModel, shapes_of
+from stagewise.huggingface.model_config import ADAPTER_CONFIG_FILE, CONFIG_FILE, read_json
+from stagewise.huggingface.safetensors_files import ADAPTER_FILE, SafetensorsFolder, box_of
+from stagewise.names import printable, summarize_names
+from stagewise.pipeline.layout import Layout
+
+logger = logging.getLogger("stagewise")
+
+_READ_THREADS = 4
+_ADAPTER_SETTINGS = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
+"""They change what an adapter computes, and none of its shapes."""
+
+
+@dataclass(frozen=True)
+class PretrainedReport:
+    """What ``load_pretrained`` did. Every rank gets the same names."""
+
+    path: str
+    """The folder that was read: for a name on the Hub, its copy in the cache."""
+    seconds: float
+    missing: tuple[str, ...] = ()
+    """Under ``strict=False``, the model's tensors that the source lacks. They are as they were."""
+    unexpected: tuple[str, ...] = ()
+    """The source's tensors that the model has no place for, less those that transformers ignores."""
+
+
+@torch.no_grad()
+def load_pretrained(
+    source: PathLike,
+    *,
+    model: Models,
+    layout: Layout | None = None,
+    strict: bool = True,
+    group: dist.ProcessGroup | None = None,
+) -> PretrainedReport:
+    """Fill this rank's parts of a transformers model with pretrained weights, in place. Every rank must call it.
+
+    A rank reads only the bytes of its own shards, and casts them to each tensor's dtype. Names and shapes are checked
+    on every rank before any tensor changes. The source's tokenizer and generation config are kept in memory, for
+    checkpoints and ``save_pretrained``.
+
+    A peft model gets its base weights, and LoRA weights that were built on the meta device get their initial values.
+    If the source is an adapter, only the active adapter is filled.
+
+    Args:
+        source: A name on the Hugging Face Hub, which each node downloads once, or a folder or URL.
+        model: This rank's parts, after ``materialize``, wrapped or sharded in any way; or an unsplit model.
+        layout: The layout that the parts were split by. Without it, the model's config says what it is.
+        strict: If false, tensors that the source lacks, such as a new head, are left for the caller to initialize.
+        group: The ranks that take part. By default all; any other must be a gloo group.
+
+    Raises:
+        IncompleteCheckpointError: The source lacks a tensor, has another shape for one, or has none of the model's.
+    """
+    started, collectives = time.monotonic(), Collectives(group)
+    with collectives.all_or_none("looking at the model"):
+        parts = as_parts(model)
+        whole, weights = MetaModel.of_parts(parts), local_weights(parts)
+    folder = model_folder_on_all_ranks(source, collectives)
+    location = location_of(source) if is_hub_name(location_of(source)) else str(folder)
+    # Replicas must begin with the same adapter, however their ranks were seeded.
+    seed = collectives.broadcast(torch.initial_seed()) if whole.adapters else 0
+
+    with collectives.all_or_none("matching the pretrained weights"):
+        reader = _Reader(folder, whole, layout, weights)
+        reader.check(strict)
+        unset = [name for name in reader.adapter_names if name in weights and _is_unset(weights[name])]
+        initial = {name: initial_value(whole, name, seed) for name in unset}
+        if not reader.is_adapter:
+            _adopt_assets(parts, folder, location, collectives.is_coordinator)
+
+    with collectives.all_or_none("reading the pretrained weights"):
+        reader.read()
+        for name, value in initial.items():
+            _copy_shards(value, weights[name])
+
+    if reader.match.unused and collectives.is_coordinator:
+        logger.warning("%s has %s, which the model has not.", location, summarize_names(reader.match.unused))
+    return PretrainedReport(str(folder), time.monotonic() - started, tuple(reader.missing), tuple(reader.match.unused))
+
+
+class _Reader:
+    """A folder's tensors, matched to the whole model and read into this rank's part of it."""
+
+    def __init__(
+        self, folder: Store, whole: MetaModel, layout: Layout | None, weights: Mapping[str, LocalWeight]
+    ) -> None:
+        self._weights = weights
+        names = set(folder.names())
+        self.is_adapter = ADAPTER_FILE in names and CONFIG_FILE not in names
+        self._files = SafetensorsFolder(folder, [ADAPTER_FILE] if self.is_adapter else ())
+        stored = {key: info.shape for key, info in self._files.tensors.items()}
+        if layout:
+            self._shapes = {name: shape for name, shape in layout.shapes.items() if shape is not None}
+        else:
+            self._shapes = shapes_of(whole.with_adapters) if whole.adapters else dict(whole.shapes)
+        self._shapes |= {name: weight.shape for name, weight in weights.items()}
+
+        # For each name to fill, the names in `self.match` that can fill it: more than one for a tied weight.
+        self._candidates: dict[str, tuple[str, ...]] = {}
+        self.adapter_names: list[str] = []
+        self.match = self._match_adapter(whole, stored) if self.is_adapter else self._match_base(whole, layout, stored)
+        self._sources: dict[str, list[str]] = {}
+        for name, candidates in self._candidates.items():
+            if found := [candidate for candidate in candidates if candidate in self.match.shapes]:
+                self._sources[name] = found
+        self.missing = [name for name in self._candidates if name not in self._sources]
+
+    def _match_base(self, whole: MetaModel, layout: Layout | None, stored: Mapping[str, Shape]) -> KeyMatch:
+        plain = {name: base_name(whole, name) for name in self._shapes}
+        self.adapter_names = [name for name, found in plain.items() if found is None]
+        ties = [tuple(plain.get(name) or name for name in tie) for tie in layout.ties] if layout else whole.ties
+        tie_of = {name: tie for tie in ties for name in tie}
+        # A copy that the user or peft has untied still starts as the weight that the source ties it to.
+        tied_in_source = {name: tie for tie in whole.ties for name in tie}
+        shapes = {found: self._shapes[name] for name, found in plain.items() if found}
+        match = match_keys(whole.base, shapes, stored)
+        for name, found in plain.items():
+            if found:
+                alone = (found,) if found in match.shapes else tied_in_source.get(found, (found,))
+                self._candidates[name] = tie_of.get(found, alone)
+        return match
+
+    def _match_adapter(self, whole: MetaModel, stored: Mapping[str, Shape]) -> KeyMatch:
+        folder = self._files.folder
+        if not whole.adapters:
+            raise ConfigError(f"{folder} holds an adapter and no model. Call get_peft_model() before the split.")
+        self._candidates = {name: (name,) for name in adapter_keys(whole, embeddings=False).values()}
+        theirs, ours = read_json(folder, ADAPTER_CONFIG_FILE) or {}, whole.adapters[whole.active_adapters[0]].to_dict()
+        if changed := [key for key in _ADAPTER_SETTINGS if key in theirs and theirs[key] != ours.get(key)]:
+            raise ConfigError(f"the adapter in {folder} has another {' and '.join(changed)}. Use its config.")
+        names, match = adapter_keys(whole, embeddings=True), KeyMatch()
+        for key, shape in stored.items():
+            if name := names.get(key):
+                match.add(name, shape, [renamed(key, name, shape)])
+                self._candidates[name] = (name,)
+            else:
+                match.unused.append(key)
+        return match
+
+    def check(self, strict: bool) -> None:
+        problems = []
+        if not self._sources:
+            problems.append(f"it has none of the model's tensors, but {summarize_names(self.match.unused) or 'none'}")
+        elif strict and self.missing:
+            problems.append(f"it lacks {summarize_names(self.missing)}")
+        misshapen, quantized = {}, set()
+        for name, sources in self._sources.items():
+            for source in sources:
+                if self.match.shapes[source] != self._shapes[name]:
+                    misshapen[name] = f"{list(self.match.shapes[source])}, not {list(self._shapes[name])}"
+                if name in self._weights:
+                    quantized.update(self._quantized(source, self._weights[name].dtype))
+        if misshapen:
+            first, shapes = next(iter(misshapen.items()))
+            problems.append(f"{summarize_names(misshapen)} have other shapes ({printable(first)} is {shapes})")
+        if problems:
+            raise IncompleteCheckpointError(
+                f"{self._files.folder} does not fit the model: {'; '.join(problems)}. Nothing was loaded. "
+                "Check that the folder is complete, and build the model from its config."
+            )
+        if quantized:
+            raise ConfigError(
+                f"{summarize_names(quantized)} are quantized in {self._files.folder}, and a cast would give wrong "
+                "values. Use the model's unquantized release."
+            )
+
+    def _quantized(self, source: str, dtype: torch.dtype) -> Iterator[str]:
+        for conversion in self.match.conversions[source] if dtype.is_floating_point else ():
+            for key in conversion.stored:
+                stored = self._files.tensors[key].dtype
+                if stored != dtype and (stored.itemsize == 1 or not stored.is_floating_point):
+                    yield key
+
+    def read(self) -> None:
+        direct: list[Callable[[], None]] = []
+        converted: dict[int, list[tuple[str, LocalWeight]]] = {}
+        seen = set()
+        for name, weight in self._weights.items():
+            place = tuple((local.data_ptr(), local.shape) for _, local in weight.shards)
+            if name not in self._sources or place in seen:  # Tied names in one part are one tensor.
+                continue
+            seen.add(place)
+            source = self._sources[name][0]
+            if source in self.match.converters:
+                converted.setdefault(id(self.match.converters[source]), []).append((source, weight))
+            else:
+                direct += [partial(self._read_direct, each, weight) for each in self.match.conversions[source]]
+
+        # Copies to a GPU stay on the caller's stream, behind whatever it has queued on these tensors.
+        if all(local.is_cpu for weight in self._weights.values() for _, local in weight.shards):
+            with ThreadPoolExecutor(_READ_THREADS, thread_name_prefix="stagewise-read") as threads:
+                list(threads.map(lambda read: read(), direct))
+        else:
+            for read in direct:
+                read()
+        for targets in converted.values():  # One at a time, as each takes its whole tensors' memory.
+            outputs = self.match.converters[targets[0][0]](self._files.read)
+            for source, weight in targets:
+                _copy_shards(outputs.pop(source), weight)
+        for name, weight in self._weights.items():
+            torch.autograd.graph.increment_version([local for _, local in weight.shards])
+            if name in self._sources and name.endswith(tuple(self._sources[name][1:])):
+                self._check_tie(self._sources[name], weight)
+
+    def _read_direct(self, conversion: Conversion, weight: LocalWeight) -> None:
+        (key,), (region,) = conversion.stored, conversion.regions
+        for offsets, local in weight.shards:
+            if common := region.overlap(offsets, tuple(local.shape)):
+                destination = box_of(local, common.offsets_from(offsets), common.sizes)
+                start = common.offsets_from(region.offsets)
+                if (dim := conversion.stacked_dim) is not None:
+                    destination, start = destination.select(dim, 0), start[:dim] + start[dim + 1 :]
+                self._files.read_into(key, start, destination)
+
+    def _check_tie(self, sources: Sequence[str], weight: LocalWeight) -> None:
+        """The source holds a tied weight under several names. Taking the first is right only if they agree."""
+        for other in sources[1:]:
+            for offsets, local in weight.shards:
+                again = weight._replace(shards=[(offsets, torch.empty_like(local))])
+                if other in self.match.converters:
+                    _copy_shards(self.match.converters[other](self._files.read)[other], again)
+                else:
+                    for conversion in self.match.conversions[other]:
+                        self._read_direct(conversion, again)
+                if not torch.equal(again.shards[0][1], local):
+                    raise IncompleteCheckpointError(
+                        f"the model ties {summarize_names(sources)}, but {self._files.folder} holds different values "
+                        "for them. Build the model with tie_word_embeddings=False."
+                    )
+
+
+def _copy_shards(value: torch.Tensor, weight: LocalWeight) -> None:
+    for offsets, local in weight.shards:
+        local.copy_(box_of(value, offsets, tuple(local.shape)))
+
+
+def _is_unset(weight: LocalWeight) -> bool:
+    """``materialize`` leaves NaN in what it has no value for."""
+    return any(bool(local.isnan().any()) for _, local in weight.shards)
+
+
+def _adopt_assets(parts: Sequence[nn.Module], folder: Store, location: str, is_coordinator: bool) -> None:
+    """Give the parts the source's generation config, as ``from_pretrained`` does, and keep its tokenizer."""
+    generation = read_json(folder, GENERATION_FILE)
+    assets = Assets(folder, location) if is_coordinator else None
+    for part in parts:
+        model, _ = transformers_model(part)
+        if assets:
+            ASSETS_OF_MODEL[model] = assets
+        if generation and model.can_generate() and own_generation_config(model) is None:
+            model.generation_config = GenerationConfig.from_dict(dict(generation))

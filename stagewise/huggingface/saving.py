@@ -1,0 +1,180 @@
+"""``save_pretrained``: the ranks write a model's folder together, each the tensors of its own stage."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import nn
+
+from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint.save.transformers_record import assets_of, transformers_model
+from stagewise.checkpoint.state.items import Models, as_parts, keys_by_parameter
+from stagewise.checkpoint.storage import PathLike, open_store
+from stagewise.errors import ConfigError, IncompleteCheckpointError, KeyCollisionError
+from stagewise.huggingface.export_plan import ExportPlan, Output
+from stagewise.huggingface.folder_writer import SHARD_BYTES, FolderWriter, Written, plan_shards, write_shard
+from stagewise.huggingface.gathering import Exchange, Holders, Holding, Round
+from stagewise.huggingface.key_mapping import Region, to_stored
+from stagewise.huggingface.local_shards import LocalWeight, local_weights
+from stagewise.huggingface.meta_model import MetaModel
+from stagewise.huggingface.safetensors_files import TensorInfo, stored_bytes
+from stagewise.names import summarize_names
+from stagewise.pipeline.layout import Layout
+
+logger = logging.getLogger("stagewise")
+
+
+class _Task(NamedTuple):
+    """One rank's share. Its rounds bring it first the outputs of its shards, in order, and then the tied weights."""
+
+    shards: dict[str, list[Output]]
+    tied: list[str]
+    rounds: list[Round]
+
+
+@torch.no_grad()
+def save_pretrained(
+    folder: PathLike,
+    *,
+    model: Models,
+    layout: Layout | None = None,
+    dtype: torch.dtype | None = None,
+    tokenizer: Any = None,
+    shard_bytes: int = SHARD_BYTES,
+    group: dist.ProcessGroup | None = None,
+) -> Written:
+    """Write a folder that transformers' ``from_pretrained`` loads; for a peft model, its adapter. Every rank calls it.
+
+    Each rank writes files of its own, with tensors of its own stage. The ranks that share a sharded tensor take turns
+    to assemble and write one, so a rank needs room for one tensor beyond its stage. The folder gets the config, the
+    generation config and the tokenizer of the model's source, as ``load_pretrained`` found them.
+
+    The config is written last, so a folder is whole or is no model. On a local disk, a model that the folder already
+    holds is replaced once the new one is written.
+
+    Args:
+        folder: A folder that all ranks share, or a URL.
+        model: This rank's parts, wrapped or sharded in any way; or an unsplit model.
+        layout: The layout that the parts were split by. Without it, the model's config says what must be there.
+        dtype: For floating-point tensors. By default, each is written as it is.
+        tokenizer: A tokenizer of transformers, or its folder, URL or name on the Hub, in place of the source's.
+        shard_bytes: A file is at most this large, unless one tensor is larger.
+        group: The ranks that take part. By default all; any other must be a gloo group.
+
+    Raises:
+        IncompleteCheckpointError: The ranks together do not hold the model that the config describes.
+        KeyCollisionError: The copies of a tied weight differ.
+    """
+    collectives = Collectives(group)
+    with collectives.all_or_none("looking at the model"):
+        if not shard_bytes > 0:
+            raise ConfigError(f"shard_bytes must be a positive number of bytes, not {shard_bytes!r}.")
+        parts = as_parts(model)
+        whole, weights = MetaModel.of_parts(parts), local_weights(parts)
+        writer = FolderWriter(open_store(folder), adapter=bool(whole.adapters))
+        trainable = [key.name for keys in keys_by_parameter(parts).values() for key in keys if key.value.requires_grad]
+    reports = collectives.gather((_holding(weights), trainable if whole.adapters else []))
+
+    tasks: list[_Task] = []
+    with collectives.all_or_none("planning the export"):
+        if collectives.is_coordinator:
+            holders = Holders([holding for holding, _ in reports])
+            plan = _plan(parts[0], whole, holders, layout, dtype)
+            plan.note_trained_base_weights(sorted({name for _, names in reports for name in names}))
+            files = plan.small_files(tokenizer, "tokenizer=")
+            tasks = _tasks(plan, holders, collectives.size, shard_bytes, bool(whole.adapters))
+            writer.begin()
+    task = collectives.scatter(tasks)
+
+    def commit() -> Written:
+        _require_equal_ties(plan.ties, {name: digest for each in digests for name, digest in each.items()})
+        shards = {name: outputs for each in tasks for name, outputs in each.shards.items()}
+        written = writer.commit(shards, files)
+        for note in plan.notes:
+            logger.warning("%s", note)
+        return dataclasses.replace(written, notes=plan.notes)
+
+    try:
+        with collectives.all_or_none("writing the pretrained weights"):
+            own_digests = _write(task, writer, whole, Exchange(task.rounds, weights, collectives))
+        digests = collectives.gather(own_digests)
+        return collectives.on_coordinator("finishing the export", commit)
+    except BaseException:
+        if collectives.is_coordinator:
+            writer.abandon()
+        raise
+
+
+def _holding(weights: Mapping[str, LocalWeight]) -> Holding:
+    holding = {}
+    for name, weight in weights.items():
+        boxes = [(offsets, tuple(local.shape)) for offsets, local in weight.shards]
+        holding[name] = TensorInfo(weight.dtype, weight.shape), boxes
+    return holding
+
+
+def _plan(
+    part: nn.Module, whole: MetaModel, holders: Holders, layout: Layout | None, dtype: torch.dtype | None
+) -> ExportPlan:
+    wanted = [name for name, shape in layout.shapes.items() if shape is not None] if layout else []
+    if missing := [name for name in wanted if name not in holders.tensors]:
+        raise IncompleteCheckpointError(
+            f"no rank holds {summarize_names(missing)}. Nothing was written. "
+            "Call save_pretrained() on every rank, each with all of its parts."
+        )
+    model, _ = transformers_model(part)
+    assets = assets_of(model)
+    files, source = (assets.files, assets.source) if assets else ({}, str(model.config.name_or_path))
+    return ExportPlan(whole, holders.tensors, dtype, files, source)
+
+
+def _tasks(plan: ExportPlan, holders: Holders, ranks: int, shard_bytes: int, adapter: bool) -> list[_Task]:
+    outputs: list[list[Output]] = [[] for _ in range(ranks)]
+    for output in plan.outputs:  # peft reads an adapter from one file only.
+        outputs[0 if adapter else holders.choose_writer(output.conversion.regions)].append(output)
+    shards = plan_shards(outputs, shard_bytes, adapter)
+    wanted = [[output.conversion.regions for file in own.values() for output in file] for own in shards]
+    tied: list[list[str]] = [[] for _ in range(ranks)]
+    for name in (name for tie in plan.ties for name in tie):
+        regions = (Region.whole(name, holders.tensors[name].shape),)
+        rank = holders.choose_writer(regions)
+        tied[rank].append(name)
+        wanted[rank].append(regions)
+    return [_Task(*share) for share in zip(shards, tied, holders.rounds(wanted), strict=True)]
+
+
+def _write(task: _Task, writer: FolderWriter, whole: MetaModel, exchange: Exchange) -> dict[str, str]:
+    """Write this rank's files, and return the digests of its tied weights."""
+
+    def compute(output: Output) -> dict[str, torch.Tensor]:
+        return to_stored(whole.base, output.conversion, exchange.next_regions())
+
+    with contextlib.ExitStack() as at_the_end:
+        at_the_end.callback(exchange.finish)
+        if task.shards:
+            writer.drafts.make()
+        for name, outputs in task.shards.items():
+            write_shard(writer.drafts, name, outputs, compute)
+        return {name: _digest(*exchange.next_regions()) for name in task.tied}
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    digest = xxhash.xxh3_128()
+    for view in stored_bytes(tensor, tensor.dtype):
+        digest.update(view)
+    return digest.hexdigest()
+
+
+def _require_equal_ties(ties: Sequence[Sequence[str]], digests: Mapping[str, str]) -> None:
+    for tie in ties:
+        if len({digests[name] for name in tie}) > 1:
+            raise KeyCollisionError(
+                f"the config ties {summarize_names(tie)}, but their values differ, and transformers would keep one. "
+                "Nothing was written. Train them with TiedWeights.sum_gradients(), or keep both by setting "
+                "config.tie_word_embeddings = False."
+            )
