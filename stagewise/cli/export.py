@@ -27,7 +27,9 @@ def export(
     config: Annotated[
         str | None, typer.Option(help="A job's TOML or a config.json, if the checkpoint does not record its model.")
     ] = None,
-    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer's path or Hub name, if not the recorded one.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A tokenizer's path or Hub name, if not the recorded one.")
+    ] = None,
     shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="The largest shard.  [default: 5GB]")] = None,
     all_state: Annotated[
         bool, typer.Option("--all-state", help="Put all state in the file, not only weights.")

@@ -1,6 +1,5 @@
 """What a model's folder will hold, whether its tensors come from live ranks or from a checkpoint."""
 
-import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from stagewise.checkpoint.save.transformers_record import TOKENIZER_FILES, VOCABULARY_FILES, Assets
-from stagewise.checkpoint.storage.store import location_of
 from stagewise.checkpoint.storage.files import locate_file
+from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.huggingface.adapters import adapter_config_file, adapter_keys, base_name
 from stagewise.huggingface.folder_writer import main_dtype
-from stagewise.huggingface.hub import is_hub_name, model_folder
+from stagewise.huggingface.hub import model_folder
 from stagewise.huggingface.key_mapping import Conversion, conversions_to_store, renamed
 from stagewise.huggingface.meta_model import MetaModel, shapes_of
 from stagewise.huggingface.model_config import CONFIG_FILE, read_json

@@ -7,11 +7,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol, TypeVar
 
 import torch
 
-from stagewise.checkpoint.save.transformers_record import GENERATION_FILE, TOKENIZER_FILES
+from stagewise.checkpoint.save.transformers_record import TOKENIZER_FILES
 from stagewise.checkpoint.storage import LocalStore, Store
 from stagewise.checkpoint.storage.files import is_file, whole_file
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX
@@ -28,6 +29,7 @@ from stagewise.names import summarize_names
 
 SHARD_BYTES = 5 * 10**9
 
+_DRAFT_SUFFIX = ".draft"
 _MODEL_FILES = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?")
 
 
@@ -84,35 +86,6 @@ def plan_shards(writers: Sequence[Sequence[Group]], limit: float, adapter: bool)
     return files
 
 
-def index_file(shards: Mapping[str, Sequence[TensorGroup]]) -> dict[str, bytes]:
-    if ADAPTER_FILE in shards:
-        return {}
-    places = {key: file for file, groups in shards.items() for group in groups for key in group.tensors}
-    size = sum(bytes_of(group) for groups in shards.values() for group in groups)
-    return {INDEX_FILE: (json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2) + "\n").encode()}
-
-
-def shard_length(groups: Sequence[TensorGroup]) -> int:
-    return len(_header(groups)) + sum(map(bytes_of, groups))
-
-
-def write_shard(
-    folder: Store, name: str, groups: Sequence[Group], compute: Callable[[Group], Mapping[str, torch.Tensor]]
-) -> None:
-    """Write one safetensors file. Only one group's tensors are in memory at a time."""
-
-    def write(group: Group) -> None:
-        values = compute(group)
-        for key, info in group.tensors.items():
-            for view in stored_bytes(values[key], info.dtype):
-                sink.write(view)
-
-    with whole_file(folder, name) as sink:
-        sink.write(_header(groups))
-        for group in groups:
-            write(group)
-
-
 def write_model_folder(
     folder: Store,
     groups: Sequence[Group],
@@ -133,7 +106,7 @@ def write_model_folder(
     writer.begin()
     try:
         for name, shard in shards.items():
-            write_shard(writer.drafts, name, shard, compute)
+            writer.write_shard(name, shard, compute)
         return writer.commit(shards, files)
     except BaseException:
         writer.abandon()
@@ -147,75 +120,105 @@ class FolderWriter:
         self.folder = folder
         self._adapter = adapter
         self._marker = ADAPTER_CONFIG_FILE if adapter else CONFIG_FILE
-        # An object store has no rename, and shows an upload only when it ends.
-        self.drafts = folder.child(f"{TEMPORARY_PREFIX}model") if isinstance(folder, LocalStore) else folder
-        """Where the shards are written."""
+        self._can_rename = isinstance(folder, LocalStore)
 
     def begin(self) -> None:
+        """Call it in one process, before any writes."""
         if is_file(self.folder):
             raise ConfigError(f"{self.folder} is a file. Give a folder.")
         names = self.folder.names()
         if not self._adapter and ADAPTER_CONFIG_FILE in names:
             raise ConfigError(f"{self.folder} holds an adapter, which transformers would apply. Choose another folder.")
-        if self.drafts is self.folder and self._marker in names:
+        if self._marker in names and not self._can_rename:
             raise ConfigError(f"{self.folder} holds a model, which cannot be replaced safely there. Choose a new one.")
         self._discard_drafts()
-        self.drafts.make()
+        self.folder.make()
+
+    def write_shard(
+        self, name: str, groups: Sequence[Group], compute: Callable[[Group], Mapping[str, torch.Tensor]]
+    ) -> None:
+        """Write one safetensors file. Only one group's tensors are in memory at a time."""
+
+        def write(group: Group) -> None:
+            values = compute(group)
+            for key, info in group.tensors.items():
+                for view in stored_bytes(values[key], info.dtype):
+                    sink.write(view)
+
+        with whole_file(self.folder, self._draft(name)) as sink:
+            sink.write(_header(groups))
+            for group in groups:
+                write(group)
 
     def commit(self, shards: Mapping[str, Sequence[TensorGroup]], files: Mapping[str, bytes]) -> Written:
         """Publish the shards, which all writers have finished, with the small files that go with them."""
-        if absent := [name for name, groups in shards.items() if self.drafts.size(name) != shard_length(groups)]:
+        folder = self.folder
+        folder.sync()
+        if absent := [name for name, groups in shards.items() if folder.size(self._draft(name)) != _length(groups)]:
             raise StorageError(
-                f"the coordinator does not see {summarize_names(absent)} in {self.folder}, which other ranks wrote. "
+                f"the coordinator does not see {summarize_names(absent)} in {folder}, which other ranks wrote. "
                 "Choose a folder that all nodes share."
             )
-        files = index_file(shards) | dict(files)
+        files = _index_file(shards) | dict(files)
         order = sorted(files, key=self._marker.__eq__)
-        if self.drafts is self.folder:
+        if not self._can_rename:
             self._delete_stale({*shards, *files})
         for name in order:
-            self.drafts.put(name, files[name])
-        if isinstance(self.folder, LocalStore):
-            self._move_into_place(self.folder, [*shards, *order])
+            folder.put(self._draft(name), files[name])
+        if isinstance(folder, LocalStore):
+            self._rename_drafts(folder, [*shards, *order])
         groups = [group for each in shards.values() for group in each]
         count = sum(len(group.tensors) for group in groups)
-        return Written(str(self.folder), count, sum(map(bytes_of, groups)), [*shards, *order])
+        return Written(str(folder), count, sum(map(bytes_of, groups)), [*shards, *order])
 
     def abandon(self) -> None:
         with contextlib.suppress(StorageError):  # The error that led here says more.
             self._discard_drafts()
             self.folder.remove_if_empty()
 
-    def _move_into_place(self, folder: LocalStore, names: Sequence[str]) -> None:
+    def _draft(self, name: str) -> str:
+        """An object store has no rename, and shows an upload only when it ends."""
+        return f"{TEMPORARY_PREFIX}{name}{_DRAFT_SUFFIX}" if self._can_rename else name
+
+    def _rename_drafts(self, folder: LocalStore, names: Sequence[str]) -> None:
         folder.delete(self._marker)
         folder.sync()
         self._delete_stale(set(names))
         for name in names:
             if name == self._marker:
                 folder.sync()
-            draft = folder.path / self.drafts.name / name
-            folder.attempt("write", name, lambda: os.replace(draft, folder.path / name))  # noqa: B023
-        self.drafts.remove_if_empty()
+            folder.attempt("write", name, partial(os.replace, folder.path / self._draft(name), folder.path / name))
         folder.sync()
 
     def _delete_stale(self, new: set[str]) -> None:
         """An earlier ``model.safetensors`` would win over the new index, and old tokenizer files over new ones."""
         old_tokenizer = TOKENIZER_FILES if new & set(TOKENIZER_FILES) else ()
         for name in set(self.folder.names()) - new:
-            if self._is_weights(name) or name in old_tokenizer or (name == GENERATION_FILE and not self._adapter):
+            if self._is_weights(name) or name in old_tokenizer:
                 self.folder.delete(name)
 
     def _discard_drafts(self) -> None:
-        if self.drafts is not self.folder:
-            for name in self.drafts.names():
-                self.drafts.delete(name)
-            self.drafts.remove_if_empty()
-        elif self._marker not in self.folder.names():
-            for name in filter(self._is_weights, self.folder.names()):
+        names = self.folder.names()
+        for name in names:
+            is_draft = name.startswith(TEMPORARY_PREFIX) and name.endswith(_DRAFT_SUFFIX)
+            if is_draft or (not self._can_rename and self._marker not in names and self._is_weights(name)):
                 self.folder.delete(name)
 
     def _is_weights(self, name: str) -> bool:
         return name == ADAPTER_FILE if self._adapter else bool(_MODEL_FILES.fullmatch(name))
+
+
+def _index_file(shards: Mapping[str, Sequence[TensorGroup]]) -> dict[str, bytes]:
+    if ADAPTER_FILE in shards:
+        return {}
+    places = {key: file for file, groups in shards.items() for group in groups for key in group.tensors}
+    size = sum(bytes_of(group) for groups in shards.values() for group in groups)
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    return {INDEX_FILE: (json.dumps(index, indent=2) + "\n").encode()}
+
+
+def _length(groups: Sequence[TensorGroup]) -> int:
+    return len(_header(groups)) + sum(map(bytes_of, groups))
 
 
 def _header(groups: Sequence[TensorGroup]) -> bytes:

@@ -34,7 +34,7 @@ def could_be_hub_name(location: str) -> bool:
 
 def is_hub_name(location: str) -> bool:
     """Whether a model's location is a name on the Hub. A path that exists wins."""
-    return not Path(location).expanduser().exists() and could_be_hub_name(location)
+    return could_be_hub_name(location) and not Path(location).exists()
 
 
 def model_folder(source: PathLike, *, weights: bool = True, download: bool = True) -> Store:

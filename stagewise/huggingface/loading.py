@@ -103,7 +103,7 @@ def load_pretrained(
     with collectives.all_or_none("reading the pretrained weights"):
         reader.read()
         for name, value in initial.items():
-            _copy_shards(value, weights[name])
+            weights[name].copy_from(value)
 
     if reader.match.unused and collectives.is_coordinator:
         logger.warning("%s has %s, which the model has not.", location, summarize_names(reader.match.unused))
@@ -228,7 +228,8 @@ class _Reader:
         for targets in converted.values():  # One at a time, as each takes its whole tensors' memory.
             outputs = self.match.converters[targets[0][0]](self._files.read)
             for source, weight in targets:
-                _copy_shards(outputs.pop(source), weight)
+                weight.copy_from(outputs[source])
+            del outputs
         for name, weight in self._weights.items():
             torch.autograd.graph.increment_version([local for _, local in weight.shards])
             if name in self._sources and name.endswith(tuple(self._sources[name][1:])):
@@ -250,7 +251,7 @@ class _Reader:
             for offsets, local in weight.shards:
                 again = weight._replace(shards=[(offsets, torch.empty_like(local))])
                 if other in self.match.converters:
-                    _copy_shards(self.match.converters[other](self._files.read)[other], again)
+                    again.copy_from(self.match.converters[other](self._files.read)[other])
                 else:
                     for conversion in self.match.conversions[other]:
                         self._read_direct(conversion, again)
@@ -259,11 +260,6 @@ class _Reader:
                         f"the model ties {summarize_names(sources)}, but {self._files.folder} holds different values "
                         "for them. Build the model with tie_word_embeddings=False."
                     )
-
-
-def _copy_shards(value: torch.Tensor, weight: LocalWeight) -> None:
-    for offsets, local in weight.shards:
-        local.copy_(box_of(value, offsets, tuple(local.shape)))
 
 
 def _is_unset(weight: LocalWeight) -> bool:

@@ -11,6 +11,7 @@ from stagewise.checkpoint.format.index import Shape
 from stagewise.checkpoint.state.items import model_keys
 from stagewise.checkpoint.state.shards import shards_of
 from stagewise.errors import ConfigError
+from stagewise.huggingface.safetensors_files import box_of
 
 
 class LocalWeight(NamedTuple):
@@ -20,10 +21,19 @@ class LocalWeight(NamedTuple):
     dtype: torch.dtype
     shards: list[tuple[Shape, torch.Tensor]]
 
+    def copy_from(self, whole: torch.Tensor) -> None:
+        """Fill the shards from the value of the whole tensor."""
+        for offsets, local in self.shards:
+            local.copy_(box_of(whole, offsets, tuple(local.shape)))
+
 
 @torch.no_grad()
-def local_weights(parts: Sequence[nn.Module]) -> dict[str, LocalWeight]:
-    """Every tensor in the parts' state dicts, without wrappers' prefixes. Writing to a shard changes the model."""
+def local_weights(parts: Sequence[nn.Module], *, subclasses: bool = False) -> dict[str, LocalWeight]:
+    """Every tensor in the parts' state dicts, without wrappers' prefixes. Writing to a shard changes the model.
+
+    Args:
+        subclasses: Whether to accept tensor subclasses, which the caller must touch through ``copy_from`` only.
+    """
     keys = model_keys(parts)  # First, as state_dict() makes FSDP put its sharded parameters back.
     live = {id(tensor) for part in parts for tensor in chain(part.parameters(), part.buffers())}
     weights: dict[str, LocalWeight] = {}
@@ -35,7 +45,8 @@ def local_weights(parts: Sequence[nn.Module]) -> dict[str, LocalWeight]:
         if value.is_meta:
             raise ConfigError(f"{name} is on the meta device. Call materialize(parts, device) first.")
         shards = [(offsets, local.detach()) for offsets, local in shards_of(name, value, known_offsets)]
-        if id(value) not in live or any(type(local) is not torch.Tensor for _, local in shards):
+        plain = all(type(local) is torch.Tensor for _, local in shards)
+        if id(value) not in live or not (plain or subclasses):
             raise ConfigError(
                 f"{name} is quantized, or is otherwise not a plain parameter or buffer, so safetensors files cannot "
                 "stand for it. Load the weights before converting them, and keep them with save()."

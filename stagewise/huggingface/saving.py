@@ -17,7 +17,7 @@ from stagewise.checkpoint.state.items import Models, as_parts, keys_by_parameter
 from stagewise.checkpoint.storage import PathLike, open_store
 from stagewise.errors import ConfigError, IncompleteCheckpointError, KeyCollisionError
 from stagewise.huggingface.export_plan import ExportPlan, Output
-from stagewise.huggingface.folder_writer import SHARD_BYTES, FolderWriter, Written, plan_shards, write_shard
+from stagewise.huggingface.folder_writer import SHARD_BYTES, FolderWriter, Written, plan_shards
 from stagewise.huggingface.gathering import Exchange, Holders, Holding, Round
 from stagewise.huggingface.key_mapping import Region, to_stored
 from stagewise.huggingface.local_shards import LocalWeight, local_weights
@@ -156,10 +156,8 @@ def _write(task: _Task, writer: FolderWriter, whole: MetaModel, exchange: Exchan
 
     with contextlib.ExitStack() as at_the_end:
         at_the_end.callback(exchange.finish)
-        if task.shards:
-            writer.drafts.make()
         for name, outputs in task.shards.items():
-            write_shard(writer.drafts, name, outputs, compute)
+            writer.write_shard(name, outputs, compute)
         return {name: _digest(*exchange.next_regions()) for name in task.tied}
 
 

@@ -7,6 +7,7 @@ from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file
+from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX
 from stagewise.errors import CheckpointNotFoundError, ConfigError
 
 RESCUE_PART = re.compile(r"rank-([0-9]+)\.part-([0-9]+)")
@@ -56,7 +57,7 @@ def unused_folder(path: PathLike | Store, *inputs: Store) -> Store:
     """The store for a command's output, which must be new or empty and lie in none of its inputs."""
     store = open_store(path)
     require_outside(store, *inputs)
-    names = store.names()
+    names = [name for name in store.names() if name == commit.MARKER or not name.startswith(TEMPORARY_PREFIX)]
     # What a killed command left is no reason to refuse its second try.
     unfinished = commit.MARKER in names and not commit.holds_checkpoint(store)
     if is_file(store) or (names and not unfinished):

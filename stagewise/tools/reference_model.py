@@ -23,6 +23,7 @@ _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 # ALBERT runs each stored group for several layers, and the encoder-decoders name their two depths apart.
 _DEPTH_KEYS = ("num_hidden_groups", "encoder_layers", "num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _DECODER_DEPTH_KEYS = ("decoder_layers", "num_decoder_layers")
+_KEY_VALUE_HEADS = {"mistral": 8, "qwen2": 32, "qwen3": 32}
 _DEEPEST_MODEL = 10_000
 
 
@@ -156,7 +157,9 @@ def _llama_namings(config: ModelConfig, layers: int) -> tuple[ExpectedKeys, ...]
     family, width, heads = config.text("model_type"), config.count("hidden_size"), config.count("num_attention_heads")
     inner, vocabulary = config.count("intermediate_size"), config.count("vocab_size")
     head = config.count("head_dim", 128 if family == "qwen3" else max(1, width // heads))
-    queries, keys = heads * head, config.count("num_key_value_heads", heads) * head
+    # An absent key takes the family's default, while null stands for as many as there are query heads.
+    default = heads if "num_key_value_heads" in config.values else _KEY_VALUE_HEADS.get(family, heads)
+    queries, keys = heads * head, config.count("num_key_value_heads", default) * head
     attention_bias, mlp_bias = config.switch("attention_bias"), config.switch("mlp_bias")
     input_bias = attention_bias or family == "qwen2"
     block: list[tuple[str, str, Shape, bool]] = [

@@ -2,9 +2,9 @@ import pytest
 import transformers
 
 from torchtitan.stagewise.config import load_config
-from torchtitan.stagewise.huggingface import details_of_hf
 from torchtitan.stagewise.models.registry import model_record, resolve_model
 from torchtitan.stagewise.state.config_changes import differences
+from torchtitan.stagewise.state.hf_import import details_of_hf
 
 LLAMA_3_1_ROPE = {
     "rope_type": "llama3",

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from torchtitan.hf_datasets import DatasetConfig
 
 from stagewise.errors import ConfigError
+from stagewise.huggingface import could_be_hub_name
 from stagewise.names import suggest
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.data import hub
@@ -77,7 +78,7 @@ def _find(job_config: JobConfig, section: Section) -> Corpus:
 def _is_path(name: str) -> bool:
     path = Path(name).expanduser()
     return bool(name) and (
-        path.exists() or format_suffix(path) in READERS or not hub.could_be_name(name.partition(":")[0])
+        path.exists() or format_suffix(path) in READERS or not could_be_hub_name(name.partition(":")[0])
     )
 
 

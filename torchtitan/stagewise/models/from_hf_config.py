@@ -1,6 +1,7 @@
 """A ``config.json`` as torchtitan's model arguments, and back. What we would compute differently is refused."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from torchtitan.models.llama3.model.args import RoPEScalingArgs
@@ -8,11 +9,10 @@ from torchtitan.models.moe import MoEArgs
 from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
 from torchtitan.protocols.model import BaseModelArgs
 
-from stagewise.checkpoint.storage import PathLike
+from stagewise.checkpoint import PathLike
 from stagewise.errors import ConfigError
-from stagewise.huggingface.model_config import ModelConfig
+from stagewise.huggingface import ModelConfig
 from stagewise.names import printable
-from stagewise.tools.reference_model import Shapes
 from torchtitan.stagewise.models.hf_repository import config_of
 from torchtitan.stagewise.models.llama import LlamaArgs
 
@@ -53,7 +53,7 @@ def model_from_config(config: ModelConfig) -> tuple[str, BaseModelArgs]:
     return "qwen3", Qwen3ModelArgs(head_dim=head, **sizes, **(_experts(config) if family == "qwen3_moe" else {}))
 
 
-def hf_config(args: BaseModelArgs, shapes: Shapes) -> dict[str, Any] | None:
+def hf_config(args: BaseModelArgs, shapes: Mapping[str, tuple[int, ...] | None]) -> dict[str, Any] | None:
     """The settings under which transformers computes what ``args`` do; ``None`` for a model that it has no twin of."""
     if not isinstance(args, LlamaArgs | Qwen3ModelArgs):
         return None

@@ -1,36 +1,24 @@
-"""A Hugging Face model's config and small files, by its name, folder or URL."""
+"""A Hugging Face model's files, fetched so that the launcher can still fork its ranks."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import os
 
-from stagewise.checkpoint.storage import PathLike
-from stagewise.checkpoint.storage.store import location_of
-from stagewise.errors import ConfigError
-from stagewise.huggingface.model_config import CONFIG_FILE, ModelConfig, read_model_config
-from torchtitan.stagewise.data import hub
+from stagewise import ConfigError
+from stagewise.checkpoint import PathLike, Store
+from stagewise.huggingface import ModelConfig, is_hub_name, model_folder, read_model_config
 from torchtitan.stagewise.data.child_process import run_in_child
 
-GENERATION_FILE = "generation_config.json"
 
-
-def config_of(model: PathLike) -> ModelConfig:
+def config_of(source: PathLike) -> ModelConfig:
     """The config at a path or URL, or of a model on the Hub. No weights are fetched."""
-    location = location_of(model)
-    return read_model_config(fetch(location, [CONFIG_FILE], [GENERATION_FILE]) if is_hub_name(location) else location)
+    return read_model_config(fetch_model(source, weights=False) if is_hub_name(os.fspath(source)) else source)
 
 
-def is_hub_name(location: str) -> bool:
-    return "://" not in location and not Path(location).expanduser().exists() and hub.could_be_name(location)
-
-
-def fetch(name: str, alternatives: Sequence[str], companions: Sequence[str]) -> Path:
-    """A copy in the Hub's cache is used as it is, so the ranks of a job agree and make no request."""
-    if not hub.cached_folder(name, alternatives):
-        in_child(lambda: hub.download(name, alternatives, companions), name)
-    if folder := hub.cached_folder(name, alternatives):
-        return folder
-    raise ConfigError(f"The Hugging Face model {name} has no {' or '.join(alternatives)}. Choose one that does.")
-
-
-def in_child(download: Callable[[], None], name: str) -> None:
-    run_in_child(download, f"download {name}")
+def fetch_model(source: PathLike, weights: bool) -> Store:
+    """The folder of a model, by its name, path or URL. A copy in the Hub's cache costs no request."""
+    try:
+        return model_folder(source, weights=weights, download=False)
+    except ConfigError:
+        if not is_hub_name(os.fspath(source)):
+            raise
+    run_in_child(lambda: model_folder(source, weights=weights), f"download {source}")
+    return model_folder(source, weights=weights, download=False)

@@ -17,10 +17,11 @@ from stagewise.checkpoint.run.checkpointer import Checkpointer
 from stagewise.checkpoint.run.schedule import SaveSchedule
 from stagewise.checkpoint.state.items import Item, collect
 from stagewise.errors import ConfigError
-from stagewise.huggingface.model_config import CONFIG_FILE
+from stagewise.huggingface import CONFIG_FILE, model_folder_on_all_ranks
 from stagewise.names import printable
-from torchtitan.stagewise.huggingface import details_of_hf, export_to_hf, load_hf_weights
 from torchtitan.stagewise.state.config_changes import differences
+from torchtitan.stagewise.state.hf_export import export_to_hf
+from torchtitan.stagewise.state.hf_import import details_of_hf, load_hf_weights
 from torchtitan.stagewise.state.job_state import JobState, TrainerState
 
 logger = logging.getLogger("stagewise")
@@ -154,6 +155,7 @@ class JobCheckpoints:
 
     def _load_from_hf(self, source: str) -> None:
         trainer = self._trainer
+        model_folder_on_all_ranks(source, self._ranks)
         model = trainer.model_parts, trainer.layout, trainer.model_spec, trainer.model_args
         with self._ranks.all_or_none("loading the pretrained weights"):
             load_hf_weights(*model, source, self._settings.initial_load_in_hf_quantized)

@@ -1,4 +1,4 @@
-"""The small files beside exported weights: the config and the tokenizer."""
+"""The small files beside a torchtitan model's exported weights: the configs and the tokenizer."""
 
 import json
 import tempfile
@@ -6,21 +6,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stagewise.checkpoint.storage import open_store
-from stagewise.checkpoint.storage.files import locate_file
-from stagewise.errors import ConfigError
-from stagewise.huggingface.model_config import CONFIG_FILE, ModelConfig, read_json
+import tokenizers
+import torch
+
+from stagewise import ConfigError
+from stagewise.checkpoint import locate_file, open_store
+from stagewise.huggingface import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    ModelConfig,
+    read_json,
+    readable_by_transformers_4,
+)
 from stagewise.names import printable
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.data import Tokenizer, build_tokenizer, tokenizer_record
+from torchtitan.stagewise.data.tokenizer.backends import SETTINGS_FILES, TiktokenTokenizer
 from torchtitan.stagewise.models.from_hf_config import same_architecture
-from torchtitan.stagewise.models.hf_repository import GENERATION_FILE
-
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
-_TOKENIZER_FILES = (
-    *_VOCABULARIES,
-    *("tokenizer_config.json", "special_tokens_map.json", "merges.txt", "added_tokens.json", "chat_template.jinja"),
-)
 
 
 def find_tokenizer(location: str) -> list[str]:
@@ -29,9 +33,9 @@ def find_tokenizer(location: str) -> list[str]:
         return [str(file) for file in _open_tokenizer(location).files]
     folder = open_store(location)
     names = folder.names()
-    if not set(names) & set(_VOCABULARIES):
+    if not set(names) & set(VOCABULARY_FILES):
         raise ConfigError(f"{folder} holds no tokenizer.json or tokenizer.model. Give the tokenizer's folder.")
-    return [f"{folder}/{name}" for name in _TOKENIZER_FILES if name in names]
+    return [f"{folder}/{name}" for name in dict.fromkeys((*VOCABULARY_FILES, *TOKENIZER_FILES)) if name in names]
 
 
 def tokenizer_details(location: str) -> dict[str, Any]:
@@ -44,14 +48,26 @@ def tokenizer_details(location: str) -> dict[str, Any]:
         return {"tokenizer": []}
 
 
-def companion_files(
-    config: dict[str, Any] | None, dtype: str, tokenizer: Sequence[str], notes: list[str]
+def asset_files(
+    config: dict[str, Any] | None, dtype: torch.dtype, tokenizer: Sequence[str], notes: list[str]
 ) -> dict[str, bytes]:
-    """Each file's content by its name, with ``config.json`` last: a folder counts as a model once it has that."""
+    """Each file's content by its name."""
     files = _tokenizer_files(tokenizer, notes)
+    special_ids = {}
+    if files:
+        try:
+            opened = _open_files(files)
+        except ConfigError:
+            notes.append(f"{printable(tokenizer[0])} is not a tokenizer, so none was written. Pass --tokenizer.")
+            files = {}
+        else:
+            special_ids = {"bos_token_id": opened.bos_id, "eos_token_id": opened.eos_id}
+            files |= _files_for_transformers(opened, files)
     if config is None:
         notes.append(f"No {CONFIG_FILE} was written, as none is known for this model. Copy the original's there.")
         return files
+    if special_ids:
+        files[GENERATION_FILE] = _json_file(special_ids)
     origin = locate_file(tokenizer[0])[0] if files else None
     original = read_json(origin, CONFIG_FILE) if origin else None
     if origin and original and same_architecture(ModelConfig("", original), ModelConfig("", config)):
@@ -59,47 +75,72 @@ def companion_files(
         longest = max(each.get("max_position_embeddings", 0) for each in (original, config))
         config = {key: value for key, value in original.items() if key != "quantization_config"}
         config["max_position_embeddings"] = longest
+        del files[GENERATION_FILE]
         if generation := origin.read(GENERATION_FILE):
             files[GENERATION_FILE] = generation
     else:
-        config = (_special_tokens(files) if files else {}) | config
+        config = special_ids | config
         if rope := config["rope_scaling"]:  # Transformers wants a context beyond the one that is being stretched.
             stretched = int(rope["factor"] * rope["original_max_position_embeddings"])
             config["max_position_embeddings"] = max(config["max_position_embeddings"], stretched)
-    config |= {"dtype": dtype, "torch_dtype": dtype}
-    return files | {CONFIG_FILE: (json.dumps(config, indent=2) + "\n").encode()}
+    config["dtype"] = str(dtype).removeprefix("torch.")
+    return files | {CONFIG_FILE: _json_file(readable_by_transformers_4(config))}
 
 
 def _tokenizer_files(paths: Sequence[str], notes: list[str]) -> dict[str, bytes]:
     files = {}
     for position, path in enumerate(paths):
         folder, name = locate_file(path)
-        if name not in _TOKENIZER_FILES and position == 0 and name.endswith((".json", ".model", ".tiktoken")):
+        if name not in TOKENIZER_FILES and position == 0 and name.endswith((".json", ".model", ".tiktoken")):
             target = "tokenizer.json" if name.endswith(".json") else "tokenizer.model"
         else:
             target = name
         # The paths come from the checkpoint, so only what is named like a tokenizer's file is ever copied.
-        if target not in _TOKENIZER_FILES or (content := folder.read(name)) is None:
+        if target not in TOKENIZER_FILES or (content := folder.read(name)) is None:
             notes.append(f"The tokenizer's file {printable(path)} is not there, so none was written. Pass --tokenizer.")
             return {}
         files[target] = content
     if not files:
         notes.append("The checkpoint names no tokenizer, so none was written. Pass --tokenizer.")
-        return files
-    try:
-        _special_tokens(files)
-    except ConfigError:
-        notes.append(f"{printable(paths[0])} is not a tokenizer, so none was written. Pass --tokenizer.")
-        return {}
     return files
 
 
-def _special_tokens(files: dict[str, bytes]) -> dict[str, int | None]:
+def _files_for_transformers(tokenizer: Tokenizer, files: dict[str, bytes]) -> dict[str, bytes]:
+    """A bare vocabulary does not say which tokens begin and end a text, and a tiktoken file does not even hold them."""
+    if isinstance(tokenizer, TiktokenTokenizer):
+        definition = _from_tiktoken(tokenizer)
+        added = {"tokenizer.json": definition.to_str().encode()}
+    elif "tokenizer.json" in files and not any(name in files for name in SETTINGS_FILES):
+        definition, added = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode("utf-8-sig")), {}
+    else:
+        return {}
+    settings = json.loads(files.get("tokenizer_config.json", b"{}")) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    for role, token_id in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):
+        settings[role] = None if token_id is None else definition.id_to_token(token_id)
+    return added | {"tokenizer_config.json": _json_file(settings)}
+
+
+def _from_tiktoken(tokenizer: TiktokenTokenizer) -> tokenizers.Tokenizer:
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    converter: Any = TikTokenConverter(pattern=tokenizer.word_pattern, extra_special_tokens=tokenizer.special_tokens)
+    converter.load_tiktoken_bpe = lambda _: tokenizer.ranks
+    definition = converter.converted()
+    bos = definition.id_to_token(tokenizer.bos_id)  # Every document began with it in training.
+    framing = tokenizers.processors.TemplateProcessing(f"{bos} $A", f"{bos} $A {bos}:1 $B:1", [(bos, tokenizer.bos_id)])
+    definition.post_processor = tokenizers.processors.Sequence([definition.post_processor, framing])
+    return definition
+
+
+def _json_file(values: dict[str, Any]) -> bytes:
+    return (json.dumps(values, indent=2) + "\n").encode()
+
+
+def _open_files(files: dict[str, bytes]) -> Tokenizer:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
-        tokenizer = _open_tokenizer(folder)
-    return {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+        return _open_tokenizer(folder)
 
 
 def _open_tokenizer(location: str) -> Tokenizer:

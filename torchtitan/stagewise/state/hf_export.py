@@ -1,36 +1,34 @@
-"""A checkpoint as a folder that ``transformers`` loads, written a tensor at a time."""
+"""A checkpoint of a torchtitan model as a folder that ``transformers`` loads, written a tensor at a time."""
 
-import json
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import dataclasses
+import os
 from typing import Any, NamedTuple
 
 import torch
 
-from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.format.tensor_bytes import host_bytes, same_bits
-from stagewise.checkpoint.storage import PathLike, Store, open_store
-from stagewise.checkpoint.storage.files import whole_file
-from stagewise.checkpoint.storage.store import Sink, location_of
-from stagewise.errors import ConfigError, IncompleteCheckpointError
-from stagewise.huggingface.model_config import CONFIG_FILE
-from stagewise.huggingface.safetensors_files import INDEX_FILE, TensorInfo, header
+from stagewise import ConfigError
+from stagewise.checkpoint import PathLike, Store
+from stagewise.huggingface import CONFIG_FILE, SHARD_BYTES, TensorInfo, Written, main_dtype, write_model_folder
 from stagewise.names import summarize_names
-from stagewise.tools.export import Written, require_whole
-from stagewise.tools.paths import open_step, unused_folder
-from stagewise.tools.progress import Meter, Progress
-from stagewise.tools.reference_model import ExpectedKeys, ReferenceModel
-from stagewise.tools.tensors import SLAB_ELEMENTS, dtype_name, read_tensor
-from stagewise.tools.verify import model_shapes
+from stagewise.tools import (
+    ExpectedKeys,
+    Meter,
+    Progress,
+    StoredCheckpoint,
+    export_folder,
+    export_pretrained,
+    has_transformers_names,
+    match_stored_keys,
+    open_step,
+    read_tensor,
+)
 from torchtitan.stagewise.config import load_config
 from torchtitan.stagewise.data import build_tokenizer
-from torchtitan.stagewise.huggingface.companions import companion_files, find_tokenizer
-from torchtitan.stagewise.huggingface.translation import Translation
 from torchtitan.stagewise.models.from_hf_config import hf_config, model_from_config
 from torchtitan.stagewise.models.hf_repository import config_of
 from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record, resolve_model
-
-SHARD_BYTES = 5 * 10**9
+from torchtitan.stagewise.state.hf_assets import asset_files, find_tokenizer
+from torchtitan.stagewise.state.hf_names import NameMapping
 
 
 class _Weight(NamedTuple):
@@ -38,12 +36,12 @@ class _Weight(NamedTuple):
 
     stored_as: str
     ours: str | None
-    """Its torchtitan name; ``None`` if it is in Hugging Face's form already."""
-    forms: dict[str, TensorInfo]
+    """Its torchtitan name; ``None`` if it has Hugging Face's already."""
+    tensors: dict[str, TensorInfo]
 
     @property
     def nbytes(self) -> int:
-        return sum(form.nbytes for form in self.forms.values())
+        return sum(info.nbytes for info in self.tensors.values())
 
 
 def export_to_hf(
@@ -56,44 +54,25 @@ def export_to_hf(
     shard_bytes: int = SHARD_BYTES,
     progress: Progress | None = None,
 ) -> Written:
-    """Write safetensors shards, their index, ``config.json`` and the tokenizer, or after an error nothing.
-
-    Args:
-        checkpoint: A checkpoint of any layout.
-        out: A new folder, or the checkpoint's own: the files then stand beside it.
-        dtype: For floating-point weights; by default, as stored.
-        config: A job's TOML file or a ``config.json``, in place of the checkpoint's record of its model.
-        tokenizer: A path or a name on the Hub, in place of the checkpoint's record.
-        shard_bytes: A shard is at most this large, unless one tensor is larger.
-    """
+    """As ``stagewise.tools.export_pretrained``, for torchtitan's models too. ``config`` may be a job's TOML file."""
     with open_step(checkpoint) as stored:
-        store = open_store(out)
-        if str(store) != str(stored.store):
-            unused_folder(store, stored.store)
-        require_whole(stored)
+        if has_transformers_names(stored, config):
+            options: dict[str, Any] = {"config": config, "tokenizer": tokenizer, "shard_bytes": shard_bytes}
+            return export_pretrained(checkpoint, out, dtype=dtype, progress=progress, **options)
+        folder = export_folder(stored, out)
         record, tokenizer_files = _model_of(stored, config, tokenizer)
         spec, args = model_from_record(record)
-        translation, notes = Translation(spec, args), list[str]()
-        weights = list(_weights(stored, translation, dtype, notes))
-        shards = _named_shards(weights, shard_bytes)
-        files = {INDEX_FILE: _index(shards)}
-        files |= companion_files(
-            hf_config(args, translation.layout.shapes), _main_dtype(weights), tokenizer_files, notes
-        )
-        meter = Meter(size := sum(weight.nbytes for weight in weights), progress)
-        store.make()
-        try:
-            for name, shard in shards.items():
-                with whole_file(store, name) as sink:
-                    _write_shard(sink, shard, stored, translation, meter)
-            for name, content in files.items():
-                store.put(name, content)
-        except BaseException:
-            for name in (*shards, *files):
-                store.delete(name)
-            store.remove_if_empty()
-            raise
-    return Written(str(store), sum(len(weight.forms) for weight in weights), size, [*shards, *files], notes)
+        mapping, notes = NameMapping(spec, args), list[str]()
+        weights = _weights(stored, mapping, dtype, notes)
+        files = asset_files(hf_config(args, mapping.layout.shapes), main_dtype(weights), tokenizer_files, notes)
+        meter = Meter(sum(weight.nbytes for weight in weights), progress)
+
+        def compute(weight: _Weight) -> dict[str, torch.Tensor]:
+            whole = read_tensor(stored, weight.stored_as)
+            meter.advance(weight.nbytes)
+            return mapping.to_hf(weight.ours, whole) if weight.ours else dict.fromkeys(weight.tensors, whole)
+
+        return dataclasses.replace(write_model_folder(folder, weights, compute, files, shard_bytes), notes=notes)
 
 
 def _model_of(stored: StoredCheckpoint, config: PathLike | None, tokenizer: str | None) -> tuple[Any, list[str]]:
@@ -106,7 +85,7 @@ def _model_of(stored: StoredCheckpoint, config: PathLike | None, tokenizer: str 
                 f"{stored.store} does not record its model. Pass --config with the job's TOML file or a {CONFIG_FILE}."
             )
         return details["model"], files
-    location = location_of(config)
+    location = os.fspath(config)
     if location.lower().endswith(".toml"):
         job = load_config(["--job.config_file", location])
         _, args = resolve_model(job)
@@ -121,80 +100,28 @@ def _model_of(stored: StoredCheckpoint, config: PathLike | None, tokenizer: str 
 
 
 def _weights(
-    stored: StoredCheckpoint, translation: Translation, dtype: torch.dtype | None, notes: list[str]
-) -> Iterator[_Weight]:
+    stored: StoredCheckpoint, mapping: NameMapping, dtype: torch.dtype | None, notes: list[str]
+) -> list[_Weight]:
     """Match the checkpoint to the model under either library's names, and list each tied weight once."""
-    entries, layout, pieces = stored.contents.entries, translation.layout, translation.pieces
+    layout, pieces = mapping.layout, mapping.pieces
     ours = ExpectedKeys(layout.shapes, layout.ties)
     theirs = ExpectedKeys(
         {name: shape for own in pieces.values() for name, shape in own.items()},
         tuple(tuple(piece for name in tie for piece in pieces[name]) for tie in layout.ties),
     )
-    reference, shapes = ReferenceModel("the model", (ours, theirs)), model_shapes(stored.contents)
-    if problems := [finding.message for finding in reference.compare(shapes)]:
-        raise IncompleteCheckpointError(f"{stored.store} was not exported. {' '.join(problems)}")
-    spelling, prefix = reference.match_naming(shapes) or (ours, "")
-    ties = {name: tie for tie in spelling.ties for name in tie}
-    for name, shape in spelling.shapes.items():
-        if ties.get(name, (name,))[0] != name:
+    naming, keys = match_stored_keys(stored, (ours, theirs))
+    weights, dropped = [], []
+    for name, key in keys.items():
+        entry = stored.contents.entries[key]
+        if entry.dtype is None:
             continue
-        source = _one_of_tie(stored, [prefix + each for each in ties.get(name, (name,)) if prefix + each in entries])
-        own = pieces[name] if spelling is ours else {name: shape or ()}
-        if found := entries[source].dtype:
-            wanted = dtype if dtype and found.is_floating_point else found
-            if own:
-                yield _Weight(source, name if spelling is ours else None, {n: TensorInfo(wanted, s) for n, s in own.items()})
-    buffers = [prefix + name for name, own in pieces.items() if not own and spelling is ours]
-    if in_use := [name for name in buffers if entries[name].dtype and read_tensor(stored, name).any()]:
-        notes.append(f"Hugging Face's model has no {summarize_names(in_use)}, so its outputs will differ.")
-
-
-def _one_of_tie(stored: StoredCheckpoint, names: list[str]) -> str:
-    first, *others = names
-    for other in others:
-        shared = stored.contents.entries[other].chunks == stored.contents.entries[first].chunks
-        if not shared and not same_bits(read_tensor(stored, first), read_tensor(stored, other)):
-            raise IncompleteCheckpointError(
-                f"the model ties {summarize_names(names)}, but they differ in {stored.store}, and an export would "
-                'drop one. Pass --config with a config.json that has "tie_word_embeddings": false.'
-            )
-    return first
-
-
-def _named_shards(weights: Sequence[_Weight], limit: int) -> dict[str, list[_Weight]]:
-    shards: list[list[_Weight]] = []
-    room = 0
-    for weight in weights:
-        if weight.nbytes > room or not shards:
-            shards.append([])
-            room = limit
-        shards[-1].append(weight)
-        room -= weight.nbytes
-    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-
-
-def _index(shards: dict[str, list[_Weight]]) -> bytes:
-    places = {name: file for file, shard in shards.items() for weight in shard for name in weight.forms}
-    size = sum(weight.nbytes for shard in shards.values() for weight in shard)
-    return (json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2) + "\n").encode()
-
-
-def _main_dtype(weights: Sequence[_Weight]) -> str:
-    return dtype_name(Counter(form.dtype for weight in weights for form in weight.forms.values()).most_common(1)[0][0])
-
-
-def _write_shard(
-    sink: Sink, shard: list[_Weight], stored: StoredCheckpoint, translation: Translation, meter: Meter
-) -> None:
-    def write(weight: _Weight) -> None:
-        whole = read_tensor(stored, weight.stored_as)
-        tensors = translation.to_hf(weight.ours, whole) if weight.ours else dict.fromkeys(weight.forms, whole)
-        for name, form in weight.forms.items():
-            for slab in tensors[name].reshape(-1).split(SLAB_ELEMENTS):
-                sink.write(host_bytes(slab.to(form.dtype)))
-        meter.advance(weight.nbytes)
-
-    shard = sorted(shard, key=lambda weight: -max(form.dtype.itemsize for form in weight.forms.values()))  # Aligned.
-    sink.write(header({name: form for weight in shard for name, form in weight.forms.items()}))
-    for weight in shard:
-        write(weight)
+        wanted = dtype if dtype and entry.dtype.is_floating_point else entry.dtype
+        shapes = pieces[name] if naming is ours else {name: entry.shape}
+        if shapes:
+            tensors = {piece: TensorInfo(wanted, shape) for piece, shape in shapes.items()}
+            weights.append(_Weight(key, name if naming is ours else None, tensors))
+        elif read_tensor(stored, key).any():
+            dropped.append(key)
+    if dropped:
+        notes.append(f"Hugging Face's model has no {summarize_names(dropped)}, so its outputs will differ.")
+    return weights

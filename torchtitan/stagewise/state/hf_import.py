@@ -1,5 +1,6 @@
-"""Hugging Face weights into a running job's stages, or into a new checkpoint."""
+"""Hugging Face weights into the stages of a torchtitan model, or into a new checkpoint."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,27 +9,16 @@ from torch import nn
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
-from stagewise.checkpoint.format.builder import build_checkpoint
-from stagewise.checkpoint.format.index import Role
-from stagewise.checkpoint.format.tensor_bytes import same_bits
-from stagewise.checkpoint.state.items import Item, Kind, model_keys
-from stagewise.checkpoint.state.shards import local_shards
-from stagewise.checkpoint.storage import PathLike, Store
-from stagewise.checkpoint.storage.store import location_of
-from stagewise.errors import ConfigError, IncompleteCheckpointError
-from stagewise.huggingface.model_config import CONFIG_FILE, ModelConfig, read_json
-from stagewise.huggingface.safetensors_files import SafetensorsFolder
+from stagewise import ConfigError, IncompleteCheckpointError, Layout
+from stagewise.checkpoint import PathLike, Store
+from stagewise.huggingface import CONFIG_FILE, ModelConfig, SafetensorsFolder, Written, local_weights, read_json
 from stagewise.names import printable, summarize_names
-from stagewise.pipeline.layout import Layout
-from stagewise.tools.export import Written
-from stagewise.tools.paths import unused_folder
-from stagewise.tools.progress import Meter, Progress
-from stagewise.tools.tensors import cast
-from torchtitan.stagewise.huggingface.companions import tokenizer_details
-from torchtitan.stagewise.huggingface.repository import weights_folder
-from torchtitan.stagewise.huggingface.translation import Translation
+from stagewise.tools import Meter, Progress, Role, build_checkpoint, same_bits, unused_folder
 from torchtitan.stagewise.models.from_hf_config import model_from_hf
+from torchtitan.stagewise.models.hf_repository import fetch_model
 from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record
+from torchtitan.stagewise.state.hf_assets import tokenizer_details
+from torchtitan.stagewise.state.hf_names import NameMapping
 
 _SCALE = "_scale_inv"
 _COMPUTED = "rotary_emb.inv_freq"
@@ -46,27 +36,21 @@ def load_hf_weights(
     quantized: bool = False,
 ) -> None:
     """Fill this rank's stages, with no collective. The names are checked against the whole model first."""
-    weights = _Weights(weights_folder(name_or_folder), Translation(spec, model_args))
+    weights = _Weights(fetch_model(name_or_folder, weights=True), NameMapping(spec, model_args))
     if weights.quantized and not quantized:
         raise ConfigError(
             f"{weights.folder} holds float8 weights with scales. "
             "Set checkpoint.initial_load_in_hf_quantized to convert them as they are loaded."
         )
-    first_of_tie = {name: tie[0] for tie in layout.ties for name in tie}
-    copies: dict[str, dict[int, torch.Tensor]] = {}
-    for key in model_keys(parts):
-        copies.setdefault(first_of_tie.get(key.name, key.name), {})[id(key.value)] = key.value
-    for name in filter(weights.has, copies):
-        whole = weights.read(name)
-        for claim, local, _ in local_shards(Item(name, Kind.PARAMETER, copy) for copy in copies[name].values()):
-            local.copy_(whole[tuple(slice(low, low + n) for low, n in zip(claim.offsets, claim.sizes, strict=True))])
-        del whole
+    for name, local in local_weights(parts, subclasses=True).items():
+        if weights.has(name):
+            local.copy_from(weights.read(name))
 
 
 def details_of_hf(name_or_folder: PathLike) -> dict[str, Any]:
     """A model's settings and tokenizer, as a checkpoint records them."""
     name, args = model_from_hf(name_or_folder)
-    return {"model": model_record(name, PRETRAINED, args), **tokenizer_details(location_of(name_or_folder))}
+    return {"model": model_record(name, PRETRAINED, args), **tokenizer_details(os.fspath(name_or_folder))}
 
 
 def import_from_hf(
@@ -75,33 +59,35 @@ def import_from_hf(
     """Write a model as a checkpoint of step 0, which any layout can start from."""
     unused_folder(out)  # Before a download that may take an hour.
     details: dict[str, Any] = {"step": 0, **details_of_hf(name_or_folder)}
-    translation = Translation(*model_from_record(details["model"]))
-    weights = _Weights(weights_folder(name_or_folder), translation)
+    mapping = NameMapping(*model_from_record(details["model"]))
+    weights = _Weights(fetch_model(name_or_folder, weights=True), mapping)
     store = unused_folder(out, weights.folder)
     notes = [] if details["tokenizer"] else [_NO_TOKENIZER]
-    meter = Meter(sum(map(weights.size, translation.layout.shapes)), progress)
-    with build_checkpoint(store, layout=translation.layout, details=details) as builder:
+    meter = Meter(sum(map(weights.size, mapping.layout.shapes)), progress)
+    with build_checkpoint(store, layout=mapping.layout, details=details) as builder:
         builder.contents.degrees = _ONE_RANK
-        for key in translation.layout.shapes:
-            if key in translation.first_of_tie:
-                builder.tie(key, translation.first_of_tie[key])
+        for key in mapping.layout.shapes:
+            if key in mapping.first_of_tie:
+                builder.tie(key, mapping.first_of_tie[key])
             else:
-                builder.add(key, cast(weights.read(key), dtype), Role.MODEL)
+                tensor = weights.read(key)
+                builder.add(key, tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor, Role.MODEL)
+                del tensor
             meter.advance(weights.size(key))
     files = builder.contents.file_lengths()
-    return Written(str(store), len(translation.layout.shapes), sum(files.values()), list(files), notes)
+    return Written(str(store), len(mapping.layout.shapes), sum(files.values()), list(files), notes)
 
 
 class _Weights:
     """A folder's tensors, known to be exactly the model's, under our names."""
 
-    def __init__(self, folder: Store, translation: Translation) -> None:
+    def __init__(self, folder: Store, mapping: NameMapping) -> None:
         self.folder = folder
         self._files = SafetensorsFolder(folder)
-        self._translation = translation
+        self._mapping = mapping
         self.quantized = any(name.endswith(_SCALE) for name in self._files.tensors)
-        self._stored_as = {name: name for name, pieces in translation.pieces.items() if pieces}
-        for tie in translation.layout.ties:
+        self._stored_as = {name: name for name, pieces in mapping.pieces.items() if pieces}
+        for tie in mapping.layout.ties:
             self._stored_as |= dict.fromkeys(tie, next(filter(self._is_stored, tie), tie[0]))
         self._check_names()
 
@@ -110,7 +96,7 @@ class _Weights:
         return name in self._stored_as
 
     def size(self, name: str) -> int:
-        pieces = self._translation.pieces[self._stored_as[name]] if self.has(name) else ()
+        pieces = self._mapping.pieces[self._stored_as[name]] if self.has(name) else ()
         return sum(self._files.tensors[piece].nbytes for piece in pieces)
 
     def read(self, name: str) -> torch.Tensor:
@@ -125,7 +111,7 @@ class _Weights:
         return tensor
 
     def _read(self, name: str) -> torch.Tensor:
-        return self._translation.from_hf(name, {each: self._plain(each) for each in self._translation.pieces[name]})
+        return self._mapping.from_hf(name, {each: self._plain(each) for each in self._mapping.pieces[name]})
 
     def _plain(self, name: str) -> torch.Tensor:
         """A quantized matrix has one scale for each block."""
@@ -141,10 +127,10 @@ class _Weights:
         return matrix
 
     def _is_stored(self, name: str) -> bool:
-        return all(piece in self._files.tensors for piece in self._translation.pieces[name])
+        return all(piece in self._files.tensors for piece in self._mapping.pieces[name])
 
     def _check_names(self) -> None:
-        forms, pieces = self._files.tensors, self._translation.pieces
+        forms, pieces = self._files.tensors, self._mapping.pieces
         known = {piece: shape for own in pieces.values() for piece, shape in own.items()}
         missing = {piece for name in self._stored_as.values() for piece in pieces[name] if piece not in forms}
         surplus = [name for name in forms if name.removesuffix(_SCALE) not in known and not name.endswith(_COMPUTED)]

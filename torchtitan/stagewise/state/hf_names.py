@@ -8,14 +8,12 @@ import torch
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
-from stagewise.checkpoint.format.index import Shape
-from stagewise.errors import ConfigError
+from stagewise import ConfigError, plan_stages
 from stagewise.names import summarize_names
-from stagewise.pipeline.planning import plan_stages
 from torchtitan.stagewise.models.registry import build_on_meta
 
 
-class Translation:
+class NameMapping:
     """The unsplit model's weights under torchtitan's names and under Hugging Face's."""
 
     def __init__(self, spec: TrainSpec, model_args: BaseModelArgs) -> None:
@@ -32,9 +30,9 @@ class Translation:
         self._adapter = spec.state_dict_adapter(untied, None)
 
     @cached_property
-    def pieces(self) -> dict[str, dict[str, Shape]]:
+    def pieces(self) -> dict[str, dict[str, tuple[int, ...]]]:
         """For each of our names, Hugging Face's tensors with their shapes: one, or one for each expert."""
-        pieces: dict[str, dict[str, Shape]] = {}
+        pieces: dict[str, dict[str, tuple[int, ...]]] = {}
         for name, shape in self.layout.shapes.items():
             try:
                 converted = self.to_hf(name, torch.empty(shape, device="meta")) if shape is not None else {}

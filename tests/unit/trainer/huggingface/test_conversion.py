@@ -13,8 +13,10 @@ from stagewise.huggingface.model_config import read_model_config
 from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.verify import verify_checkpoint
 from tests.unit.tools.samples import assert_same, flip_a_bit_of, stock_read, stock_save
-from torchtitan.stagewise.huggingface import export_to_hf, import_from_hf, load_hf_weights, model_from_hf
+from torchtitan.stagewise.models.from_hf_config import model_from_hf
 from torchtitan.stagewise.models.registry import model_from_record, model_record
+from torchtitan.stagewise.state.hf_export import export_to_hf
+from torchtitan.stagewise.state.hf_import import import_from_hf, load_hf_weights
 
 TOKENS = torch.arange(48).reshape(2, 24)
 LLAMA3_ROPE = {

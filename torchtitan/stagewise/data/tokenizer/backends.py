@@ -110,6 +110,7 @@ class TiktokenTokenizer(Tokenizer):
             f"<|{_LLAMA3_SPECIAL.get(index, f'special_token_{index}')}|>": count + index
             for index in range(_LLAMA3_SPECIAL_COUNT)
         }
+        self.ranks, self.word_pattern, self.special_tokens = ranks, _LLAMA3_WORDS, list(special)
         self._model = tiktoken.Encoding("llama3", pat_str=_LLAMA3_WORDS, mergeable_ranks=ranks, special_tokens=special)
         super().__init__(files, count + len(special), bos_id=count, eos_id=count + 1)
 

@@ -1,14 +1,14 @@
 """From ``model.hf_assets_path`` to a tokenizer: finds the files and tells their format by content."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from stagewise.errors import ConfigError
+from stagewise.huggingface import cached_hub_folder, could_be_hub_name, download_from_hub
 from stagewise.names import summarize_names
 from torchtitan.stagewise.config.schema import JobConfig
-from torchtitan.stagewise.data import hub
 from torchtitan.stagewise.data.builtin_text import builtin_tokenizer
 from torchtitan.stagewise.data.child_process import run_in_child
 from torchtitan.stagewise.data.disk_cache import cache_root
@@ -53,18 +53,23 @@ def _locate(location: str) -> Path:
             f"The tokenizer {location} is a test file of a torchtitan checkout, and is not here. "
             'Pass --model.hf_assets_path "" to use the built-in tokenizer, which fits the debug model.'
         )
-    if not hub.could_be_name(location):
+    if not could_be_hub_name(location):
         raise ConfigError(f"The tokenizer {path.absolute()} does not exist. {_ADVICE}")
     return _download(location)
 
 
 def _download(name: str) -> Path:
     """A copy in the hub's cache is used as it is: no request is made, and it cannot change under a running job."""
-    if not hub.cached_folder(name, _VOCABULARIES):
-        run_in_child(lambda: hub.download(name, _VOCABULARIES, _COMPANIONS), f"download the tokenizer of {name}")
-    if folder := hub.cached_folder(name, _VOCABULARIES):
+    if not cached_hub_folder(name, _VOCABULARIES):
+        run_in_child(lambda: download_from_hub(name, _wanted_files), f"download the tokenizer of {name}")
+    if folder := cached_hub_folder(name, _VOCABULARIES):
         return folder
     raise ConfigError(f"The Hugging Face model {name} has none of {', '.join(_VOCABULARIES)}. {_ADVICE}")
+
+
+def _wanted_files(held: Collection[str]) -> list[str]:
+    """The vocabulary comes last, so that its presence in the cache means that the download ended."""
+    return [name for name in _COMPANIONS if name in held] + [name for name in _VOCABULARIES if name in held][:1]
 
 
 def _files_in(folder: Path) -> list[Path]:
