@@ -4,6 +4,7 @@ from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.run.schedule import PREEMPTION_SIGNALS
 from stagewise.checkpoint.state.items import Item, Kind, collect
 from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.storage.files import locate_file
 
 __all__ = [
     "PREEMPTION_SIGNALS",
@@ -13,5 +14,6 @@ __all__ = [
     "PathLike",
     "Store",
     "collect",
+    "locate_file",
     "open_store",
 ]

@@ -27,9 +27,7 @@ def export(
     config: Annotated[
         str | None, typer.Option(help="A job's TOML or a config.json, if the checkpoint does not record its model.")
     ] = None,
-    tokenizer: Annotated[
-        str | None, typer.Option(help="A tokenizer's path or Hub name, if not the recorded one.")
-    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="A path or Hub name, if not the recorded tokenizer.")] = None,
     shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="The largest shard.  [default: 5GB]")] = None,
     all_state: Annotated[
         bool, typer.Option("--all-state", help="Put all state in the file, not only weights.")
@@ -46,7 +44,7 @@ def export(
     """
     from stagewise.checkpoint.format.index import Role
     from stagewise.tools.export import export_to_file
-    from stagewise.tools.export_pretrained import export_pretrained, has_transformers_names
+    from stagewise.tools.export_hf import export_pretrained, has_transformers_names
     from stagewise.tools.paths import TORCH_SUFFIXES, open_step, unused_folder
 
     with errors_as_one_line(as_json), progress_bar("Exporting") as progress:
