@@ -28,6 +28,7 @@ from stagewise.huggingface.safetensors_files import (
 from stagewise.names import summarize_names
 
 SHARD_BYTES = 5 * 10**9
+"""The default limit on the size of one safetensors file."""
 
 _DRAFT_SUFFIX = ".draft"
 _MODEL_FILES = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?")

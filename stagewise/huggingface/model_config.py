@@ -10,6 +10,8 @@ from stagewise.errors import ConfigError
 from stagewise.names import printable
 
 CONFIG_FILE = "config.json"
+"""The file that describes a model, and that marks its folder as whole."""
+
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 _LARGEST_BYTES = 256 << 20
 _ROPE_BASE_KEYS = {"rope_theta", "partial_rotary_factor"}
@@ -25,36 +27,43 @@ class ModelConfig:
     values: dict[str, Any]
 
     def count(self, key: str, default: int | None = None) -> int:
+        """A positive whole number."""
         value = self._get(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 2**31 or value % 1:
             raise self.invalid(key, "a positive whole number")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
+        """A positive number."""
         value = self._get(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
             raise self.invalid(key, "a positive number")
         return float(value)
 
     def switch(self, key: str, default: bool = False) -> bool:
+        """True or false."""
         if not isinstance(value := self._get(key, default), bool):
             raise self.invalid(key, "true or false")
         return value
 
     def text(self, key: str, default: str | None = None) -> str:
+        """A string."""
         if not isinstance(value := self._get(key, default), str):
             raise self.invalid(key, "a string")
         return value
 
     def section(self, key: str) -> "ModelConfig":
+        """A nested object; an empty one if it is absent."""
         if not isinstance(value := self._get(key, {}), dict):
             raise self.invalid(key, "an object")
         return ModelConfig(f"{key} in {self.where}", value)
 
     def has(self, key: str) -> bool:
+        """Whether the key is there and not null."""
         return self.values.get(key) is not None
 
     def invalid(self, key: str, wanted: str) -> ConfigError:
+        """The error for a setting that is not ``wanted``."""
         found = printable(json.dumps(self.values[key]))[:80]
         return ConfigError(f'{self.where} has "{key}": {found}. It must be {wanted}.')
 

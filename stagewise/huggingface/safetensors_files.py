@@ -58,6 +58,7 @@ class TensorInfo(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """Its length in the file."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 

@@ -19,7 +19,7 @@ from stagewise.huggingface.folder_writer import SHARD_BYTES, Written, bytes_of, 
 from stagewise.huggingface.hub import model_folder
 from stagewise.huggingface.model_config import CONFIG_FILE, read_model_config
 from stagewise.huggingface.safetensors_files import TensorInfo, box_of
-from stagewise.names import summarize_names
+from stagewise.names import printable, summarize_names
 from stagewise.tools.export import require_whole
 from stagewise.tools.paths import open_step, unused_folder
 from stagewise.tools.progress import Meter, Progress
@@ -70,6 +70,8 @@ def export_pretrained(
             if entry.dtype and key.startswith(prefix) and (config is None or name in names):
                 held[name] = TensorInfo(entry.dtype, entry.shape)
         plan = ExportPlan(model, held, dtype, assets, str(record.get("source") or ""))
+        if beside := [key for key in model_shapes(stored.contents) if not key.startswith(prefix)]:
+            plan.notes.append(f"The model is {printable(prefix)}*, so {summarize_names(beside)} were left out.")
         files = plan.small_files(tokenizer, "--tokenizer")
         for tie in plan.ties:
             _require_equal(stored, [prefix + name for name in tie])
@@ -117,7 +119,7 @@ def match_stored_keys(stored: StoredCheckpoint, namings: Sequence[ExpectedKeys])
         IncompleteCheckpointError: The checkpoint has other keys or shapes, or different values for tied names.
     """
     reference, shapes = ReferenceModel("the model", tuple(namings)), model_shapes(stored.contents)
-    if problems := [finding.message for finding in reference.compare(shapes)]:
+    if problems := [finding.message for finding in reference.compare(shapes) if finding.certain]:
         raise IncompleteCheckpointError(f"{stored.store} was not exported. {' '.join(problems)}")
     naming, prefix = reference.match_naming(shapes) or (namings[0], "")
     keys = {name: prefix + name for name in naming.shapes}

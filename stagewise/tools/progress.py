@@ -18,6 +18,7 @@ class Meter:
         self.advance(0)
 
     def advance(self, count: int) -> None:
+        """Count more bytes as done."""
         if self._progress:
             with self._lock:
                 self._done += count

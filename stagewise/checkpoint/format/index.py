@@ -33,6 +33,8 @@ DTYPES = {str(found).removeprefix("torch."): found for found in vars(torch).valu
 
 
 class Role(StrEnum):
+    """What a key of a checkpoint belongs to."""
+
     MODEL = "model"
     OPTIMIZER = "optimizer"
     EXTRA = "extra"

@@ -26,14 +26,20 @@ RECORD_KEY = "transformers"
 """Where the record stands in a checkpoint's ``details``."""
 
 GENERATION_FILE = "generation_config.json"
+"""The file of a model's folder that holds its settings for ``generate``."""
+
 VOCABULARY_FILES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
     *("vocab.json", "vocab.txt"),
 )
+"""The files of which a tokenizer needs at least one."""
+
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", *VOCABULARY_FILES),
 )
+"""Every file that a tokenizer may have."""
+
 ASSET_FILES = (GENERATION_FILE, *TOKENIZER_FILES)
 """The files of a model's folder that neither its modules nor its config hold."""
 
