@@ -13,10 +13,12 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch._dynamo",
+        "peft",
         "pytest",
         "s3fs",
         "stagewise.checkpoint.run.checkpointer",
         "stagewise.cli",
+        "stagewise.huggingface.loading",
         "stagewise.pipeline.split",
     ]
 )

@@ -87,7 +87,7 @@ class Collectives:
         if self.size == 1:
             return number
         shared = torch.tensor([int(number)], device="cpu")
-        with _lost_contact_as_error():
+        with lost_contact_as_error():
             dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.group)
         return int(shared)
 
@@ -96,7 +96,7 @@ class Collectives:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_coordinator else []
-        with _lost_contact_as_error():
+        with lost_contact_as_error():
             dist.gather_object(value, values or None, group=self.group, group_dst=0)
         return values
 
@@ -108,7 +108,7 @@ class Collectives:
         """The coordinator's value."""
         values = [value]
         if self.size > 1:
-            with _lost_contact_as_error():
+            with lost_contact_as_error():
                 dist.broadcast_object_list(values, group=self.group, group_src=0)
         return values[0]
 
@@ -117,7 +117,7 @@ class Collectives:
         if self.size == 1:
             return values[0]
         received: list[Any] = [None]
-        with _lost_contact_as_error():
+        with lost_contact_as_error():
             dist.scatter_object_list(
                 received, list(values) if self.is_coordinator else None, group=self.group, group_src=0
             )
@@ -161,7 +161,7 @@ def calling_dcp(world_size: int) -> Iterator[None]:
     # Working alone is no accident here. A context would do, but catch_warnings is not safe across threads.
     warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
     try:
-        with _lost_contact_as_error():
+        with lost_contact_as_error():
             yield
     except CheckpointException as report:
         failures = {rank: error for rank, (error, _) in report.failures.items()}
@@ -192,7 +192,7 @@ def _one_error(failures: Mapping[int, BaseException], size: int) -> StagewiseErr
 
 
 @contextlib.contextmanager
-def _lost_contact_as_error() -> Iterator[None]:
+def lost_contact_as_error() -> Iterator[None]:
     """Process groups report a dead or late peer as a bare ``RuntimeError``."""
     try:
         yield

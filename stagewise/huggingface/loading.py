@@ -33,6 +33,7 @@ from stagewise.huggingface.meta_model import MetaModel, shapes_of
 from stagewise.huggingface.model_config import ADAPTER_CONFIG_FILE, CONFIG_FILE, read_json
 from stagewise.huggingface.safetensors_files import ADAPTER_FILE, SafetensorsFolder, box_of
 from stagewise.names import printable, summarize_names
+from stagewise.pipeline.emptied_buffers import restore_computed_buffers
 from stagewise.pipeline.layout import Layout
 
 logger = logging.getLogger("stagewise")
@@ -62,7 +63,7 @@ def load_pretrained(
     model: Models,
     layout: Layout | None = None,
     strict: bool = True,
-    group: dist.ProcessGroup | None = None,
+    process_group: dist.ProcessGroup | None = None,
 ) -> PretrainedReport:
     """Fill this rank's parts of a transformers model with pretrained weights, in place. Every rank must call it.
 
@@ -78,12 +79,12 @@ def load_pretrained(
         model: This rank's parts, after ``materialize``, wrapped or sharded in any way; or an unsplit model.
         layout: The layout that the parts were split by. Without it, the model's config says what it is.
         strict: If false, tensors that the source lacks, such as a new head, are left for the caller to initialize.
-        group: The ranks that take part. By default all; any other must be a gloo group.
+        process_group: The ranks that take part. By default all; any other must be a gloo group.
 
     Raises:
         IncompleteCheckpointError: The source lacks a tensor, has another shape for one, or has none of the model's.
     """
-    started, collectives = time.monotonic(), Collectives(group)
+    started, collectives = time.monotonic(), Collectives(process_group)
     with collectives.all_or_none("looking at the model"):
         parts = as_parts(model)
         whole, weights = MetaModel.of_parts(parts), local_weights(parts)
@@ -104,6 +105,7 @@ def load_pretrained(
         reader.read()
         for name, value in initial.items():
             weights[name].copy_from(value)
+        restore_computed_buffers(parts)
 
     if reader.match.unused and collectives.is_coordinator:
         logger.warning("%s has %s, which the model has not.", location, summarize_names(reader.match.unused))

@@ -46,7 +46,7 @@ def save_pretrained(
     dtype: torch.dtype | None = None,
     tokenizer: Any = None,
     shard_bytes: int = SHARD_BYTES,
-    group: dist.ProcessGroup | None = None,
+    process_group: dist.ProcessGroup | None = None,
 ) -> Written:
     """Write a folder that transformers' ``from_pretrained`` loads; for a peft model, its adapter. Every rank calls it.
 
@@ -64,13 +64,13 @@ def save_pretrained(
         dtype: For floating-point tensors. By default, each is written as it is.
         tokenizer: A tokenizer of transformers, or its folder, URL or name on the Hub, in place of the source's.
         shard_bytes: A file is at most this large, unless one tensor is larger.
-        group: The ranks that take part. By default all; any other must be a gloo group.
+        process_group: The ranks that take part. By default all; any other must be a gloo group.
 
     Raises:
         IncompleteCheckpointError: The ranks together do not hold the model that the config describes.
         KeyCollisionError: The copies of a tied weight differ.
     """
-    collectives = Collectives(group)
+    collectives = Collectives(process_group)
     with collectives.all_or_none("looking at the model"):
         if not shard_bytes > 0:
             raise ConfigError(f"shard_bytes must be a positive number of bytes, not {shard_bytes!r}.")
@@ -81,7 +81,7 @@ def save_pretrained(
     reports = collectives.gather((_holding(weights), trainable if whole.adapters else []))
 
     tasks: list[_Task] = []
-    with collectives.all_or_none("planning the export"):
+    with collectives.coordinator_decides("planning the export"):
         if collectives.is_coordinator:
             holders = Holders([holding for holding, _ in reports])
             plan = _plan(parts[0], whole, holders, layout, dtype)

@@ -11,6 +11,7 @@ from stagewise.checkpoint.format.index import Contents, Entry, Role, Shape
 from stagewise.checkpoint.format.key_patterns import split_optimizer_key, stage_prefix, without_stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
+from stagewise.checkpoint.save.transformers_record import without_assets
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.names import fold_names, natural_key, split_at_layer, summarize_names
@@ -110,7 +111,7 @@ def inspect_checkpoint(path: PathLike | Store) -> Overview:
         parameters=sum(e.nbytes // e.dtype.itemsize for e in unique if e.dtype and e.role is Role.MODEL),
         dtypes=dict(dtypes.most_common()),
         degrees=contents.degrees,
-        details=contents.details,
+        details=without_assets(contents.details),
         stages_from=stages_from,
         stages=stages,
         ties=contents.ties,

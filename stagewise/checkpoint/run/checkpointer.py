@@ -19,6 +19,7 @@ from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.save.background import BackgroundSave
 from stagewise.checkpoint.save.saver import Saver, SaveReport, empty_contents
 from stagewise.checkpoint.save.staging import Stager
+from stagewise.checkpoint.save.transformers_record import transformers_details
 from stagewise.checkpoint.state.items import Item, Models, collect
 from stagewise.checkpoint.state.optimizers import Optimizers
 from stagewise.checkpoint.storage import PathLike, open_store
@@ -205,6 +206,8 @@ class Checkpointer:
                 raise ConfigError(f"all ranks must save the same step, a whole number from 0 up; they gave {listed}.")
         with collectives.all_or_none("checking the arguments"):
             contents = empty_contents(self._layout, self._degrees, {"step": step, **(details or {})})
+            if collectives.is_coordinator:
+                contents.details = {**transformers_details(self._model), **contents.details}
         store = self.folder.step(step)
         state = self._saver.prepare(store, items, self._layout, self._stager)
 

@@ -21,6 +21,7 @@ from stagewise.checkpoint.format.state_dict import nest
 from stagewise.checkpoint.save.frozen_weights import FrozenFile
 from stagewise.checkpoint.save.planner import AssignedShardsPlanner, AuditedWriter, write_items
 from stagewise.checkpoint.save.staging import Stager
+from stagewise.checkpoint.save.transformers_record import transformers_details
 from stagewise.checkpoint.save.writer import as_json_data
 from stagewise.checkpoint.state.items import Item, Models, collect
 from stagewise.checkpoint.state.optimizers import Optimizers
@@ -180,5 +181,7 @@ def save(
     saver: Saver = _last_saver.saver
     with collectives.all_or_none("checking the arguments"):
         store, contents = open_store(path), empty_contents(layout, degrees, details)
+        if collectives.is_coordinator:
+            contents.details = {**transformers_details(model), **contents.details}
     state = saver.prepare(store, lambda: collect(model, optimizer, extra, per_rank, collectives.rank), layout)
     return saver.write(store, state, contents, started, link_frozen)

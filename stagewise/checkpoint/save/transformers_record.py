@@ -9,13 +9,14 @@ import logging
 import os
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from stagewise.checkpoint.state.items import Models
 from stagewise.checkpoint.storage import Store, open_store
 from stagewise.errors import CorruptCheckpointError
 from stagewise.pipeline.wrappers import canonical_names
@@ -74,6 +75,14 @@ def unpack_assets(packed: Mapping[str, str]) -> dict[str, bytes]:
     return files
 
 
+def without_assets(details: Mapping[str, Any]) -> Mapping[str, Any]:
+    """``details`` fit to print: the record's files by name, without their megabytes."""
+    record = details.get(RECORD_KEY)
+    if not (isinstance(record, dict) and isinstance(record.get("assets"), dict)):
+        return details
+    return {**details, RECORD_KEY: record | {"assets": list(record["assets"])}}
+
+
 def transformers_model(part: nn.Module) -> tuple[Any, Any]:
     """The ``PreTrainedModel`` that a part is, under any wrappers, and the ``PeftModel`` around it. Each may be None."""
     models, peft = sys.modules.get("transformers.modeling_utils"), sys.modules.get("peft.peft_model")
@@ -114,10 +123,11 @@ def own_generation_config(model: Any) -> Any:
     return config
 
 
-def transformers_details(parts: Sequence[nn.Module]) -> dict[str, Any]:
+def transformers_details(parts: Models) -> dict[str, Any]:
     """The ``details`` that describe the model of these parts: none, unless it is one of transformers."""
+    first = parts[0] if isinstance(parts, list | tuple) and parts else parts
     try:
-        model, peft_model = transformers_model(parts[0]) if parts else (None, None)
+        model, peft_model = transformers_model(first) if isinstance(first, nn.Module) else (None, None)
         return {RECORD_KEY: _record(model, peft_model)} if model is not None else {}
     except Exception as error:  # The weights matter more, so nothing here may fail a save.
         logger.warning("The checkpoint will not record its model (%s). To export it, pass --config.", error)
