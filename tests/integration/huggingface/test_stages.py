@@ -18,6 +18,7 @@ from torch.distributed.tensor import Shard
 
 import stagewise
 from stagewise.huggingface import model_folder
+from stagewise.tools import export_pretrained
 from tests.integration.huggingface.models import (
     TOKENS,
     assert_identical,
@@ -48,16 +49,15 @@ def there_and_back(source, out):
     stagewise.load_pretrained(source, model=[part], layout=layout)
     stagewise.save_pretrained(out, model=[part], layout=layout)
     logits = through_both_stages(part)
-    return None if logits is None else logits.float().numpy()
+    if logits is not None:  # Compared here, as the last bits depend on the number of threads.
+        assert torch.equal(logits, loaded(source)(TOKENS).logits)
 
 
 @pytest.mark.parametrize("family", [SMOLLM2, "llama", "gpt2", "gpt_neox", "mixtral", "qwen3_moe"])
 def test_two_stages_compute_transformers_logits_and_export_the_sources_tensors(ranks, tmp_path, family):
     source = SMOLLM2 if family == SMOLLM2 else tmp_path / "source"
     original = loaded(source) if family == SMOLLM2 else make_source(source, family)
-    _, logits = ranks(2).run(there_and_back, source, tmp_path / "out")
-    with torch.no_grad():
-        assert torch.equal(torch.from_numpy(logits), original(TOKENS).logits.float())
+    ranks(2).run(there_and_back, source, tmp_path / "out")
     assert_identical(stored_tensors(tmp_path / "out"), stored_tensors(Path(str(model_folder(source)))))
     exported = loaded(tmp_path / "out")
     assert_identical(exported.state_dict(), original.state_dict())
@@ -114,8 +114,6 @@ def lora_run(source, folder, out):
 
 
 def test_a_lora_model_starts_as_its_base_resumes_and_exports_an_adapter(ranks, tmp_path):
-    from stagewise.tools import export_pretrained
-
     source, run = tmp_path / "source", tmp_path / "run"
     base = make_source(source)(TOKENS).logits.detach()
     _, (before, trained) = ranks(2).run(lora_run, source, run, tmp_path / "first")
