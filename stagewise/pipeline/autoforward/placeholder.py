@@ -93,6 +93,13 @@ def with_received(tree: Any) -> Any:
     return tree_map_only(Placeholder, lambda value: value if value.received is None else value.received, tree)
 
 
+def is_immutable(value: Any) -> bool:
+    """Whether it is no container or object in which a module could leave something."""
+    if isinstance(value, tuple):
+        return all(map(is_immutable, value))
+    return isinstance(value, (*PLAIN, torch.Tensor))
+
+
 def on_meta(leaf: Any) -> Any:
     if isinstance(leaf, Placeholder):
         return leaf.meta

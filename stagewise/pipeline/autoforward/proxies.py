@@ -2,7 +2,8 @@
 
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
-from types import MethodType
+from dataclasses import dataclass, field
+from types import MethodType, SimpleNamespace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -28,13 +29,15 @@ class Handler(Protocol):
 class ModuleProxy:
     """Passes for its module, ``isinstance`` included. It lies outside the module's hooks and wrappers."""
 
-    __slots__ = ("_handler", "_name", "_target")
+    __slots__ = ("_constants", "_handler", "_name", "_target")
+    _constants: dict[str, Any] | None
+    """The answers for plain attributes, in a proxy that serves many calls."""
     _handler: Handler
     _name: str
     _target: Any
 
-    def __init__(self, handler: Handler, name: str, target: nn.Module) -> None:
-        for slot, value in zip(self.__slots__, (handler, name, target), strict=True):
+    def __init__(self, handler: Handler, name: str, target: nn.Module, constants: dict[str, Any] | None = None) -> None:
+        for slot, value in zip(self.__slots__, (constants, handler, name, target), strict=True):
             object.__setattr__(self, slot, value)
 
     @property  # type: ignore[misc]
@@ -47,6 +50,8 @@ class ModuleProxy:
     forward = __call__
 
     def __getattr__(self, name: str) -> Any:
+        if self._constants and name in self._constants:
+            return self._constants[name]
         value = getattr(self._target, name, MISSING)
         member = getattr(type(self._target), name, None)
         if isinstance(member, property) and not isinstance(value, Tensor):
@@ -56,11 +61,15 @@ class ModuleProxy:
         if isinstance(value, MethodType) and value.__self__ is self._target:
             return MethodType(value.__func__, self)  # What the method then uses is seen too.
         value = _through(self._handler, f"{self._name}.{name}", value)
+        if self._constants is not None and name != "training" and type(value) in (str, int, float, bool):
+            self._constants[name] = value
         return getattr(self._target, name) if value is MISSING else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._handler.assigned(f"{self._name}.{name}", value)
         setattr(self._target, name, value)
+        if self._constants:
+            self._constants.clear()
 
     def __bool__(self) -> bool:
         return bool(self._target)
@@ -78,29 +87,81 @@ class ModuleProxy:
         return type(self._target).__getitem__(self, key)
 
 
-@contextmanager
-def proxied(
-    root: nn.Module, whole: nn.Module, units: Iterable[str], own: Container[str], handler: Handler
-) -> Iterator[None]:
-    """Put a proxy in each unit's place in ``root``: to its ``own`` units, and to those of ``whole`` for the rest."""
-    leaves: dict[str, set[str]] = {}
-    for unit in units:
-        path, _, leaf = unit.rpartition(".")
-        leaves.setdefault(path, set()).add(leaf)
-    parents = [(path, root.get_submodule(path), whole.get_submodule(path)) for path in leaves]
-    saved = [(parent, table, vars(parent)[table]) for _, parent, _ in parents for table in _TABLES[:2]]
-    try:
-        for path, parent, complete in parents:
-            for table in _TABLES[:2]:
-                entries = {**vars(complete)[table], **{k: v for k, v in vars(parent)[table].items() if v is not None}}
-                for leaf in leaves[path] & entries.keys():
-                    name = f"{path}.{leaf}" if path else leaf
-                    entries[leaf] = _through(handler, name, vars(parent if name in own else complete)[table][leaf])
-                vars(parent)[table] = entries
-        yield
-    finally:
-        for parent, table, entries in saved:
-            vars(parent)[table] = entries
+class Proxies:
+    """A proxy for each unit: for the ``own`` units of a part, and for those of the ``whole`` model in the gaps.
+
+    The latter are made once, so what a call costs here does not grow with the layers of other stages.
+    """
+
+    def __init__(self, whole: nn.Module, units: Iterable[str], own: Container[str]) -> None:
+        self._relay: Any = SimpleNamespace()
+        self._parents: dict[str, _Parent] = {}
+        for unit in units:
+            path, _, leaf = unit.rpartition(".")
+            if path not in self._parents:
+                complete = whole.get_submodule(path)
+                self._parents[path] = _Parent(dict(complete._modules), complete._parameters)
+            parent = self._parents[path]
+            if unit in own:
+                parent.own[leaf] = unit
+            elif (module := parent.modules.get(leaf)) is not None:
+                parent.modules[leaf] = ModuleProxy(self._relay, unit, module, constants={})
+                parent.other_modules.add(leaf)
+            else:
+                parent.other_parameters[leaf] = unit
+
+    @contextmanager
+    def installed(self, root: nn.Module, handler: Handler) -> Iterator[None]:
+        """Put them in the units' places in ``root``, for as long as the block runs."""
+        modules = [root.get_submodule(path) for path in self._parents]
+        saved = [(module, type(module), module._modules, module._parameters) for module in modules]
+        vars(self._relay).update(call=handler.call, attribute=handler.attribute, assigned=handler.assigned)
+        try:
+            for module, parent in zip(modules, self._parents.values(), strict=True):
+                vars(module).update(parent.tables(module, handler))
+                if type(module) is nn.ModuleList:
+                    module.__class__ = _ProxyList
+            yield
+        finally:
+            vars(self._relay).clear()
+            for module, kind, children, parameters in saved:
+                vars(module).update(_modules=children, _parameters=parameters)
+                if kind is nn.ModuleList:
+                    module.__class__ = kind
+
+
+@dataclass
+class _Parent:
+    """A module above units. ``modules`` and ``parameters`` are the whole model's; the rest name its units."""
+
+    modules: dict[str, Any]
+    parameters: dict[str, Any]
+    own: dict[str, str] = field(default_factory=dict)
+    other_modules: set[str] = field(default_factory=set)
+    other_parameters: dict[str, str] = field(default_factory=dict)
+
+    def tables(self, module: nn.Module, handler: Handler) -> dict[str, dict[str, Any]]:
+        """What ``module`` holds is looked up anew, as it may have been wrapped or sharded since the last call."""
+        children, parameters = dict(self.modules), dict(self.parameters)
+        for leaf in module._modules.keys() - self.other_modules:
+            if module._modules[leaf] is not None:
+                children[leaf] = module._modules[leaf]
+        parameters.update({leaf: value for leaf, value in module._parameters.items() if value is not None})
+        for leaf, name in (self.own | self.other_parameters).items():
+            table = children if leaf in children else parameters
+            table[leaf] = _through(handler, name, table[leaf])
+        return {"_modules": children, "_parameters": parameters}
+
+
+class _ProxyList(nn.ModuleList):
+    """torch registers each entry of a slice anew, and transformers loops over ``self.layers[:count]``."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return super().__getitem__(index)
+        sliced, entries = nn.ModuleList(), list(self._modules.values())[index]
+        sliced._modules.update(zip(map(str, range(len(entries))), entries, strict=True))
+        return sliced
 
 
 def _through(handler: Handler, name: str, value: Any) -> Any:

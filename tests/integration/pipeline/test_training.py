@@ -13,6 +13,7 @@ import stagewise
 from stagewise import TiedWeights, plan_stages, split_model
 from tests.unit.pipeline.models import from_transformers, tokens
 from tests.unit.pipeline.test_running import PaddingFromTokens, Pooled
+from tests.unit.pipeline.test_shared_state import PerLayerInputs
 
 SCHEDULES = [name for name in pipelining.__all__ if name.startswith("Schedule")]
 MICROBATCHES = 4
@@ -24,6 +25,8 @@ def build(name):
         from transformers import AutoModelForCausalLM
 
         return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    if name == "sharing":
+        return PerLayerInputs()
     if name in ("pooled", "padded"):
         return Pooled() if name == "pooled" else PaddingFromTokens(tied=True)
     return from_transformers(name, tie_word_embeddings=name != "llama")
@@ -99,6 +102,11 @@ def assert_close(errors_by_rank):
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "pooled", "padded"])
 def test_every_schedule_trains_as_the_unsplit_model_does(ranks, name, schedule):
     assert_close(ranks(2).run(train_both_ways, name, schedule, 2))
+
+
+@pytest.mark.parametrize("schedule", ["Schedule1F1B", "ScheduleInterleaved1F1B", "ScheduleZBVZeroBubble"])
+def test_state_that_layers_share_crosses_between_ranks_and_its_gradient_comes_back(ranks, schedule):
+    assert_close(ranks(2).run(train_both_ways, "sharing", schedule, 2))
 
 
 @pytest.mark.parametrize("name", ["llama", "distilgpt2"])

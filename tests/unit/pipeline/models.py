@@ -75,7 +75,8 @@ def run_in_turn(parts, x, **keywords):
     output = parts[-1](*inputs, **keywords)
     output.float().square().mean().backward()
     for pairs in reversed(boundaries):
-        torch.autograd.backward([old for old, _ in pairs], [new.grad for _, new in pairs])
+        used = [(old, new.grad) for old, new in pairs if new.grad is not None]
+        torch.autograd.backward([old for old, _ in used], [gradient for _, gradient in used])
     return output
 
 

@@ -2,9 +2,10 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -15,7 +16,7 @@ from stagewise.errors import LayoutError
 from stagewise.pipeline.autoforward.calling_convention import Convention, adapt, as_tensors
 from stagewise.pipeline.autoforward.checks.randomness import RandomnessGuard
 from stagewise.pipeline.autoforward.checks.side_effects import Snapshot
-from stagewise.pipeline.autoforward.meta_copy import MetaCopy, assumed_attribute, assumed_output, left_in_argument
+from stagewise.pipeline.autoforward.meta_copy import MetaCopy, assumed_attribute, is_tensors, left_in_argument
 from stagewise.pipeline.autoforward.placeholder import (
     Placeholder,
     Unsplittable,
@@ -24,11 +25,12 @@ from stagewise.pipeline.autoforward.placeholder import (
     tensors_in,
     with_received,
 )
-from stagewise.pipeline.autoforward.proxies import proxied
+from stagewise.pipeline.autoforward.proxies import Proxies
 from stagewise.pipeline.autoforward.run.activations import Shape, pack, unpack
+from stagewise.pipeline.autoforward.run.skipping import NeedsOwnPlaceholders, SkippedCalls, find_repeats
+from stagewise.pipeline.autoforward.slots import Argument, Entry, Variable, dicts_in, entries_of, slots, variable_slots
 from stagewise.pipeline.autoforward.trace.boundaries import Boundary, Side
 from stagewise.pipeline.autoforward.trace.forward_plan import ForwardPlan, refusal
-from stagewise.pipeline.autoforward.trace.tracing import slots
 from stagewise.pipeline.units import unit_around
 
 
@@ -41,6 +43,8 @@ class StageForward:
         self.entry = plan.boundaries[index - 1] if index else None
         self.exit = plan.boundaries[index] if index < len(plan.boundaries) else None
         self._own = {unit for unit, stage in plan.stage_of_unit.items() if stage == index}
+        self.watched = self._own & plan.watches.keys()
+        self.repeats = find_repeats(plan, index, meta_copy)
         self._own_forward = vars(part).get("forward")
         self._convention = Convention.of(part.forward)
         self._casts: dict[torch.dtype, torch.dtype] = {}
@@ -50,18 +54,28 @@ class StageForward:
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         return run(args, kwargs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_proxies"}
+
+    @cached_property
+    def _proxies(self) -> Proxies:
+        return Proxies(self.meta_copy.model, self.plan.stage_of_unit, self._own)
+
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             keywords = self._convention.keywords(kwargs)
             run, first = self._begin(args, kwargs) if self.entry is None else self._resume(self.entry, args)
             try:
-                with proxied(self.part, self.meta_copy.model, self.plan.stage_of_unit, self._own, run):
+                with self._proxies.installed(self.part, run):
                     forward = self._own_forward or type(self.part).forward.__get__(self.part)
                     with run.randomness if self.entry else nullcontext():
                         result = forward(first, **keywords)
                     return run.finish(as_tensors(result))
             except _Leave as leave:
                 return pack(leave.boundary, leave.crossing, self.plan.example, run.input_shape)
+        except NeedsOwnPlaceholders:
+            self.repeats = {}
+            return self._run(args, kwargs)
         except Unsplittable as reason:
             raise refusal(f"Stage {self.index} of {type(self.part).__name__} cannot run this call", reason) from reason
 
@@ -119,25 +133,31 @@ class _Run:
         self._stage, self._plan = stage, stage.plan
         self._waiting = received
         self._calls: Counter[str] = Counter()
-        own = [unit for unit in self._plan.watches if self._plan.stage_of(unit) == stage.index]
-        self._watched = {unit: stage.part.get_submodule(unit) for unit in own}  # Before they are proxied.
+        self._repeats, self._skipped = stage.repeats, SkippedCalls(stage.plan, stage.meta_copy)
+        self._watched = {unit: stage.part.get_submodule(unit) for unit in stage.watched}  # Before they are proxied.
         # A weak reference: the run holds activations, which must not wait for the collector of cycles.
         observer = weakref.ref(self)
         self.randomness = RandomnessGuard(lambda meta: Placeholder.of(cast(_Run, observer()), "a random draw", meta))
 
     def call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        identity = None
+        if name in self._repeats:
+            identity = self._repeats[name], *map(id, args), *kwargs, *map(id, kwargs.values())
+            if answer := self._skipped.answers.get(identity):
+                return answer[0]
         with self.randomness.paused():
-            return self._call(name, module, *self.randomness.hidden((args, kwargs)))
-
-    def _call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._cross(name, "inputs", args, kwargs)
-        is_own = self._plan.stage_of(name) == self._stage.index
-        if is_own == (self._waiting is not None):
-            raise Unsplittable(f"it calls {name!r} at another point than it did when the model was split")
-        output = (self._compute if is_own else self._skip)(name, module, args, kwargs)
-        self._cross(name, "outputs", [output], {})
-        self._calls[name] += 1
-        return with_received(output)
+            args, kwargs = self.randomness.hidden((args, kwargs))
+            self._cross(name, "inputs", args, kwargs)
+            is_own = self._plan.stage_of(name) == self._stage.index
+            if is_own == (self._waiting is not None):
+                raise Unsplittable(f"it calls {name!r} at another point than it did when the model was split")
+            if is_own:
+                output = self._compute(name, module, args, kwargs)
+            else:
+                output = self._skipped.skip(self, name, module, args, kwargs, identity)
+            self._cross(name, "outputs", [output], {})
+            self._calls[name] += 1
+            return with_received(output)
 
     def attribute(self, name: str, value: Any) -> Any:
         if name.endswith(".training"):
@@ -157,6 +177,7 @@ class _Run:
 
     def computed(self, operands: Sequence[torch.Tensor], results: Sequence[Placeholder]) -> None:
         """Harmless in itself: the results are checked where they would count."""
+        self._skipped.check_shapes()
 
     def escaped(self, values: Sequence[Placeholder], how: str) -> None:
         raise Unsplittable(f"it {how} {values[0].origin}, which is on another stage")
@@ -167,34 +188,30 @@ class _Run:
         return _present(self.randomness.hidden(result), "its result")
 
     def _compute(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dicts = dicts_in(args, kwargs)
+        for entry, value in entries_of(dicts).items():  # In place, as the forward and other layers hold the dict too.
+            if (present := _present(value, repr(name))) is not value:
+                dicts[entry.argument][entry.key] = present
         given = [*args, *kwargs.values()]
         args = tuple(_present(argument, repr(name)) for argument in args)
         kwargs = {key: _present(argument, repr(name)) for key, argument in kwargs.items()}
         # The last stage may change its arguments, but for the containers that were rebuilt around what it received.
         pairs = zip(given, [*args, *kwargs.values()], strict=True)
         before = Snapshot([new for old, new in pairs if self._stage.exit is not None or new is not old])
+        entries = entries_of(dicts)
         unit = unit_around(name, self._watched)
         with self._plan.watches[unit].over(self._watched[unit]) if unit else nullcontext():
             output = module(*args, **kwargs)
         if changed := before.changed():
             sent_inputs = self._plan.sent_inputs.get(name, ())
-            passed_on = Snapshot(
-                [output, *(value for slot, value in slots(args, kwargs).items() if slot in sent_inputs)]
-            )
-            if not all(value in passed_on for value in changed):
+            sent = [value for slot, value in slots(args, kwargs).items() if slot in sent_inputs]
+            passed_on = Snapshot([output, *sent])
+            as_traced = _written_as_traced(dicts, entries, self._plan.writes.get(name, ()))
+            if not all(value in passed_on or id(value) in as_traced for value in changed):
                 raise left_in_argument(name)
         if name in self._plan.assumed:
             self._plan.confirm(name, tensors_in((args, kwargs)), output)
         return output
-
-    def _skip(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        origin = f"the output of {name!r}"
-        if self._plan.example is None:
-            return Placeholder.of(self, origin, None)
-        if name in self._plan.assumed:
-            return Placeholder.of(self, origin, assumed_output(args, kwargs))
-        metas = self._stage.meta_copy.predict(name, module, args, kwargs)
-        return tree_map_only(torch.Tensor, lambda meta: Placeholder.of(self, origin, on_meta(meta)), metas)
 
     def _cross(self, name: str, side: Side, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Enter or leave the stage, if one of its boundaries lies here."""
@@ -202,18 +219,32 @@ class _Run:
         if boundary is None or (boundary.module, boundary.occurrence, boundary.side) != (name, self._calls[name], side):
             return
         found = slots(args, kwargs)
+        if any(isinstance(holder, Variable) for holder, _ in boundary.slots):
+            found |= variable_slots()
         if not all(slot in found for slot in boundary.slots):
             raise Unsplittable(f"the {side} of {name!r} are not those that it had when the model was split")
         if self._waiting is None:
             raise _Leave(boundary, [_present(found[slot], "the next stage") for slot in boundary.slots])
         for slot, tensor in zip(boundary.slots, self._waiting, strict=True):
-            if not isinstance(value := found[slot], Placeholder) or (
-                value.meta is not None and value.shape != tensor.shape
-            ):
+            value = found[slot]
+            if not isinstance(value, Placeholder) or (value.meta is not None and value.meta.shape != tensor.shape):
                 raise Unsplittable(f"it received a tensor of shape {tuple(tensor.shape)} that does not fit {name!r}")
+            self._skipped.check_unshared(value)
             # What arrives is a leaf, which autograd would not let the model change in place.
             value.received = tensor.clone() if tensor.requires_grad else tensor
         self._waiting, self.randomness.is_hiding = None, False
+        self._skipped.forget()
+
+
+def _written_as_traced(
+    dicts: Mapping[Argument, Mapping[Any, Any]], before: Mapping[Entry, Any], traced: Container[Entry]
+) -> set[int]:
+    """The ``id`` of each dict's storage, if all that changed in them is what later stages know of and are sent."""
+    after = entries_of(dicts)
+    written = [entry for entry, value in after.items() if entry not in before or value is not before[entry]]
+    if before.keys() <= after.keys() and all(entry in traced and is_tensors(after[entry]) for entry in written):
+        return {id(getattr(held, "data", held)) for held in dicts.values()}
+    return set()
 
 
 def _present(tree: Any, user: str) -> Any:

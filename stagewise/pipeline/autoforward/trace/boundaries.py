@@ -9,9 +9,8 @@ from typing import Literal
 import torch
 
 from stagewise.pipeline.autoforward.placeholder import Unsplittable
+from stagewise.pipeline.autoforward.slots import Entry, Slot
 
-Slot = tuple[int | str, int]
-"""Where a tensor is in a call: the argument's position or keyword, and its place among that argument's tensors."""
 Side = Literal["inputs", "outputs"]
 
 
@@ -38,6 +37,10 @@ class Event:
     """The module's name, if this is a call of a unit or of something inside one."""
     inputs: Mapping[Slot, int] = field(default_factory=dict)
     outputs: Mapping[Slot, int] = field(default_factory=dict)
+    variables: Mapping[Slot, int] = field(default_factory=dict)
+    """What the caller holds in local variables."""
+    writes: frozenset[Entry] = frozenset()
+    """The entries of dicts among its arguments that the module sets."""
     escape: str | None = None
     """What is done here, if it needs the values themselves."""
     in_autograd_function: bool = False
@@ -73,6 +76,8 @@ class Boundary:
     side: Side
     slots: tuple[Slot, ...]
     metas: tuple[torch.Tensor | None, ...]
+    producers: frozenset[str]
+    """The modules that return the tensors which cross."""
 
 
 def find_boundaries(trace: Trace, stage_of: Callable[[str], int], count: int) -> list[Boundary]:
@@ -91,16 +96,31 @@ def find_boundaries(trace: Trace, stage_of: Callable[[str], int], count: int) ->
 
 def _boundary_between(trace: Trace, before: int, after: int, stage: int, stage_of: Callable[[str], int]) -> Boundary:
     """The code between two stages' calls runs on the earlier stage if it can, and otherwise on the later."""
-    try:
-        return _boundary_at(trace, after, "inputs", stage, stage_of)
-    except Unsplittable as first:
+    call = trace.events[after]
+    attempts: list[tuple[int, Side, Mapping[Slot, int]]] = [
+        (after, "inputs", call.inputs),
+        (before, "outputs", trace.events[before].outputs),
+        (after, "inputs", {**call.inputs, **_sliced_for(trace, call)}),
+    ]
+    reasons = []
+    for time, side, offered in attempts:
         try:
-            return _boundary_at(trace, before, "outputs", stage, stage_of)
-        except Unsplittable:
-            raise first from None
+            return _boundary_at(trace, time, side, offered, stage, stage_of)
+        except Unsplittable as reason:
+            reasons.append(reason)
+    raise reasons[-1]
 
 
-def _boundary_at(trace: Trace, call: int, side: Side, stage: int, stage_of: Callable[[str], int]) -> Boundary:
+def _sliced_for(trace: Trace, call: Event) -> dict[Slot, int]:
+    """The variables that an argument of the call was just taken from, as in ``layer(x, per_layer[:, i])``."""
+    makers = [trace.events[born] for index in call.inputs.values() if (born := trace.values[index].born) >= 0]
+    sources = {index for maker in makers if maker.module is None for index in maker.uses}
+    return {slot: index for slot, index in call.variables.items() if index in sources - set(call.inputs.values())}
+
+
+def _boundary_at(
+    trace: Trace, call: int, side: Side, offered: Mapping[Slot, int], stage: int, stage_of: Callable[[str], int]
+) -> Boundary:
     event = trace.events[call]
     start = call if side == "inputs" else call + 1  # The next stage's first event.
     if event.in_autograd_function:
@@ -117,7 +137,7 @@ def _boundary_at(trace: Trace, call: int, side: Side, stage: int, stage_of: Call
     ]
     if not live:
         raise Unsplittable(f"stage {stage + 1} uses nothing that stage {stage} computes")
-    slot_of = {index: slot for slot, index in getattr(event, side).items() if not trace.values[index].is_random}
+    slot_of = {index: slot for slot, index in offered.items() if not trace.values[index].is_random}
     if not_passed := [trace.values[index].origin for index in live if index not in slot_of]:
         raise Unsplittable(
             f"{not_passed[0]} is used after stage {stage}, but is not passed to {event.module!r} (a skip connection)"
@@ -125,4 +145,5 @@ def _boundary_at(trace: Trace, call: int, side: Side, stage: int, stage_of: Call
     crossing = [index for index in slot_of if index in live]
     earlier_calls = sum(time < call and name == event.module for time, name in trace.calls)
     slots, metas = tuple(slot_of[i] for i in crossing), tuple(trace.values[i].meta for i in crossing)
-    return Boundary(str(event.module), earlier_calls, side, slots, metas)
+    makers = [trace.events[born].module for index in crossing if (born := trace.values[index].born) >= 0]
+    return Boundary(str(event.module), earlier_calls, side, slots, metas, frozenset(filter(None, makers)))

@@ -10,7 +10,8 @@ from torch import nn
 from stagewise.errors import LayoutError
 from stagewise.pipeline.autoforward.checks.side_effects import Watch, find_watches
 from stagewise.pipeline.autoforward.placeholder import ShapesNeeded, Unsplittable
-from stagewise.pipeline.autoforward.trace.boundaries import Boundary, Slot, Trace, find_boundaries
+from stagewise.pipeline.autoforward.slots import Entry, Slot
+from stagewise.pipeline.autoforward.trace.boundaries import Boundary, Trace, find_boundaries
 from stagewise.pipeline.autoforward.trace.example_inputs import Example, best_trace
 from stagewise.pipeline.autoforward.trace.tracing import TracedForward
 from stagewise.pipeline.units import unit_around
@@ -34,6 +35,8 @@ class ForwardPlan:
     watches: Mapping[str, Watch] = field(default_factory=dict)
     sent_inputs: Mapping[str, set[Slot]] = field(default_factory=dict)
     """For each module, the arguments that a later stage has only if they are sent to it."""
+    writes: Mapping[str, set[Entry]] = field(default_factory=dict)
+    """For each module that shares state through a dict among its arguments, the entries that it sets."""
 
     def stage_of(self, name: str) -> int:
         """The stage of a unit, or of anything inside one."""
@@ -69,6 +72,7 @@ def plan_forward(
         constants=frozenset(name for name, _ in traced.reads),
         watches=find_watches(model, stage_of_unit, _read_by_other_stages(traced, plan, last=count - 1)),
         sent_inputs=_sent_inputs(traced.trace),
+        writes=_writes(traced.trace),
     )
 
 
@@ -84,6 +88,14 @@ def _sent_inputs(trace: Trace) -> dict[str, set[Slot]]:
     for time, name in trace.calls:
         sent_inputs.setdefault(name, set()).update(trace.events[time].inputs)
     return sent_inputs
+
+
+def _writes(trace: Trace) -> dict[str, set[Entry]]:
+    writes: dict[str, set[Entry]] = {}
+    for time, name in trace.calls:
+        if trace.events[time].writes:
+            writes.setdefault(name, set()).update(trace.events[time].writes)
+    return writes
 
 
 def refusal(what: str, reason: Unsplittable) -> LayoutError:

@@ -10,18 +10,19 @@ from torch.utils._pytree import tree_map_only
 
 from stagewise.pipeline.autoforward.calling_convention import Convention, adapt, as_tensors
 from stagewise.pipeline.autoforward.checks.randomness import RandomnessGuard
-from stagewise.pipeline.autoforward.meta_copy import MetaCopy, assumed_attribute, assumed_output
+from stagewise.pipeline.autoforward.meta_copy import MetaCopy, Prediction, assumed_attribute, assumed_output
 from stagewise.pipeline.autoforward.placeholder import (
-    PLAIN,
     Placeholder,
     ShapesNeeded,
     Unsplittable,
+    is_immutable,
     on_meta,
     placeholders_in,
     tensors_in,
 )
-from stagewise.pipeline.autoforward.proxies import MISSING, proxied
-from stagewise.pipeline.autoforward.trace.boundaries import Event, Slot, Trace, Value
+from stagewise.pipeline.autoforward.proxies import MISSING, Proxies
+from stagewise.pipeline.autoforward.slots import Slot, slots, variable_slots
+from stagewise.pipeline.autoforward.trace.boundaries import Event, Trace, Value
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def trace_forward(
         convention = Convention.of(meta_copy.model.forward)
         keywords = convention.keywords({**dict.fromkeys(convention.required), **keywords})
         before = _shared_buffers(meta_copy.model)
-        with proxied(meta_copy.model, meta_copy.model, units, (), tracer), tracer.randomness:
+        with Proxies(meta_copy.model, units, own=()).installed(meta_copy.model, tracer), tracer.randomness:
             result = as_tensors(meta_copy.model.forward(tracer.new("the input", on_meta(example), born=-1), **keywords))
         returned = tensors_in(vars(result) if hasattr(result, "__dataclass_fields__") else result)
         tracer.computed(tracer.randomness.hidden(returned), [])
@@ -57,11 +58,6 @@ def trace_forward(
                 raise Unsplittable(f"it changes the buffer {name!r}, of which every stage has a copy")
     trace = Trace(tracer.values, tracer.events)
     return TracedForward(trace, on_meta(example), frozenset(tracer.assumed), tracer.is_simple, frozenset(tracer.reads))
-
-
-def slots(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Slot, torch.Tensor]:
-    arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-    return {(key, place): tensor for key, value in arguments for place, tensor in enumerate(tensors_in(value))}
 
 
 class _Tracer:
@@ -88,21 +84,29 @@ class _Tracer:
             return self._call(name, module, *self.randomness.hidden((args, kwargs)))
 
     def _call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._check_tracked(tensors_in((args, kwargs)))
-        origin = f"the output of {name!r}"
+        self._check_tracked(list((given := slots(args, kwargs)).values()))
+        origin, inputs, variables = f"the output of {name!r}", self._indices(given), self._indices(variable_slots())
+        prediction = Prediction(None)
         if self._shaped:
-            output = tree_map_only(
-                torch.Tensor, lambda meta: self.new(origin, on_meta(meta)), self._predict(name, module, args, kwargs)
-            )
+            prediction = self._predict(name, module, args, kwargs)
+            prediction.write(args, kwargs, lambda meta: self.new(origin, on_meta(meta)))
+            output = tree_map_only(torch.Tensor, lambda meta: self.new(origin, on_meta(meta)), prediction.output)
             self.is_simple &= isinstance(output, Placeholder)
-        elif all(map(_is_inert, [*args, *kwargs.values()])):
+        elif all(map(is_immutable, [*args, *kwargs.values()])):
             output = self.new(origin, None)
             self.assumed.add(name)
         else:
             raise ShapesNeeded(f"it passes {name!r} an object that could be changed")
-        inputs, outputs = self._slots(args, kwargs), self._slots([output], {})
-        in_function = not torch._C._is_fwd_grad_enabled()
-        self.events.append(Event(tuple(inputs.values()), name, inputs, outputs, in_autograd_function=in_function))
+        event = Event(
+            tuple(inputs.values()),
+            name,
+            inputs,
+            self._indices(slots([output], {})),
+            variables,
+            frozenset(prediction.writes),
+            in_autograd_function=not torch._C._is_fwd_grad_enabled(),
+        )
+        self.events.append(event)
         return output
 
     def attribute(self, name: str, value: Any) -> Any:
@@ -117,7 +121,7 @@ class _Tracer:
         return tree_map_only(torch.Tensor, lambda tensor: self.new(repr(name), on_meta(tensor), weight=name), value)
 
     def assigned(self, name: str, value: Any) -> None:
-        if not _is_inert(value):  # The forward may keep it, and find there what the unit puts in.
+        if not is_immutable(value):  # The forward may keep it, and find there what the unit puts in.
             self.reads.add((name, self._last_called))
 
     def computed(self, operands: Sequence[torch.Tensor], results: Sequence[Placeholder]) -> None:
@@ -135,37 +139,35 @@ class _Tracer:
         self.events.append(Event(()))
         return value
 
-    def _predict(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _predict(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prediction:
+        # A failure of the first module, or of a bare one, more likely means that the input is wrong.
+        may_assume = bool(module._modules) and any(event.module for event in self.events)
         try:
-            return self._meta_copy.predict(name, module, args, kwargs)
-        except Unsplittable:
-            raise
-        except Exception:
-            # A failure of the first module, or of a bare one, more likely means that the input is wrong.
-            if not module._modules or not any(event.module for event in self.events):
+            prediction = self._meta_copy.predict(name, module, args, kwargs)
+        except Exception as error:
+            if isinstance(error, Unsplittable) or not may_assume:
                 raise
-            self.assumed.add(name)
-            return assumed_output(args, kwargs)
+        else:
+            if not prediction.is_approximate:
+                return prediction
+            if not may_assume:
+                raise ShapesNeeded(f"a trial run of {name!r} failed inside it")
+            if prediction.writes or not isinstance(prediction.output, torch.Tensor):
+                return prediction
+        self.assumed.add(name)  # Its own stage confirms this.
+        return Prediction(assumed_output(args, kwargs))
 
     def _note(self, value: Placeholder, **facts: Any) -> Placeholder:
         self._index[value] = len(self.values)
         self.values.append(Value(**{"origin": value.origin, "born": len(self.events), "meta": value.meta, **facts}))
         return value
 
-    def _slots(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Slot, int]:
-        return {
-            slot: self._index[value] for slot, value in slots(args, kwargs).items() if isinstance(value, Placeholder)
-        }
+    def _indices(self, found: Mapping[Slot, torch.Tensor]) -> dict[Slot, int]:
+        return {slot: self._index[value] for slot, value in found.items() if isinstance(value, Placeholder)}
 
     def _check_tracked(self, tensors: Sequence[torch.Tensor]) -> None:
         if any(not isinstance(t, Placeholder) and (t.is_meta or isinstance(t, nn.Parameter)) for t in tensors):
             raise Unsplittable("it reaches a weight or a result through a plain list, a closure or a global")
-
-
-def _is_inert(argument: Any) -> bool:
-    if isinstance(argument, tuple):
-        return all(map(_is_inert, argument))
-    return isinstance(argument, (*PLAIN, torch.Tensor))
 
 
 def _shared_buffers(model: nn.Module) -> dict[str, tuple[torch.Tensor, int]]:

@@ -1,0 +1,58 @@
+"""What a call of a stage costs beside its own layers, as the model around it gets deeper.
+
+The first and the last stage have two tiny layers each, at every depth. The table gives the CPU time of a forward
+without gradients: the median of many, on one thread. The last row is a whole, unsplit model of two such layers.
+
+    python scripts/benchmark_autoforward.py [--depths 8 32 128]
+"""
+
+import argparse
+import statistics
+import time
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from stagewise import plan_stages, split_model
+from stagewise.pipeline.planning import stage_units
+
+REPEATS = 200
+
+
+def llama(depth: int) -> nn.Module:
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 32}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=depth, use_cache=False, **sizes))
+
+
+def milliseconds(module: nn.Module, given: Any) -> float:
+    times = []
+    for _ in range(REPEATS):
+        started = time.process_time()
+        module(given)
+        times.append(time.process_time() - started)
+    return statistics.median(times) * 1e3
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--depths", type=int, nargs="+", default=[8, 32, 128], help="at least 5")
+    depths = parser.parse_args().depths
+    if min(depths) < 5:
+        parser.error("--depths takes at least 5, for the two ends and a stage between them")
+    torch.set_num_threads(1)
+    tokens = torch.randint(32, (2, 8))
+    print("| Layers of the model | First stage | Last stage |\n|---:|---:|---:|")
+    for depth in depths:
+        units = stage_units(model := llama(depth))
+        layout = plan_stages(model, 3, modules=[units[:3], units[3:-4], units[-4:]])
+        first, middle, last = (split_model(model, layout, rank)[0] for rank in range(3))
+        hidden = middle(first(tokens))
+        print(f"| {depth} | {milliseconds(first, tokens):.2f} ms | {milliseconds(last, hidden):.2f} ms |", flush=True)
+    print(f"| 2, unsplit | {milliseconds(llama(2), tokens):.2f} ms | |")
+
+
+if __name__ == "__main__":
+    main()
