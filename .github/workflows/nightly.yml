@@ -29,3 +29,11 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
       - run: .venv/bin/python scripts/soak.py --kills 200 | tee -a "$GITHUB_STEP_SUMMARY"
+
+  memory-estimates:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: .venv/bin/python scripts/benchmark_memory.py | tee -a "$GITHUB_STEP_SUMMARY"

@@ -18,7 +18,7 @@ def plan(
     ranks: Annotated[int | None, typer.Option(min=1, help="All ranks. By default, the fewest that run it.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a job's stages, the state's memory on each rank and the size of its checkpoints. Nothing is allocated.
+    """Show a job's stages, each rank's peak memory and the size of its checkpoints. Nothing is allocated.
 
     \b
     Examples:
@@ -47,12 +47,15 @@ def show_estimate(estimate: "Estimate") -> None:
     ]
     table([">stage", ">rank", "modules", ">parameters", ">weights", ""], rows)
     show_ties(estimate.ties)
-    show_heading("State on each device, before activations and communication buffers")
-    memory = [
-        (r.rank, r.devices, *map(format_bytes, (r.weight_bytes, r.gradient_bytes, r.optimizer_bytes, r.total_bytes)))
-        for r in estimate.ranks
-    ]
-    table([">pipeline rank", ">devices", ">weights", ">gradients", ">optimizer", ">total"], memory)
+    show_heading("Memory on each device")
+    memory = []
+    for rank in estimate.ranks:
+        state = map(format_bytes, (rank.weight_bytes, rank.gradient_bytes, rank.optimizer_bytes))
+        traced = [
+            "unknown" if size is None else format_bytes(size) for size in (rank.activation_bytes, rank.peak_bytes)
+        ]
+        memory.append((rank.rank, rank.devices, *state, rank.microbatches_in_flight, *traced))
+    table([">rank", ">devices", ">weights", ">gradients", ">optimizer", ">in flight", ">activations", ">peak"], memory)
     show_heading("Checkpoint")
     say(
         f"{format_bytes(estimate.checkpoint_bytes)} a step,",

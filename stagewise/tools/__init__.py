@@ -7,13 +7,14 @@ from stagewise.checkpoint.format.tensor_bytes import same_bits
 from stagewise.tools.export_hf import export_folder, export_pretrained, has_transformers_names, match_stored_keys
 from stagewise.tools.paths import open_step, unused_folder
 from stagewise.tools.progress import Meter, Progress
-from stagewise.tools.reference_model import ExpectedKeys
+from stagewise.tools.reference_model import ExpectedKeys, ReferenceModel
 from stagewise.tools.tensors import read_tensor
 
 __all__ = [
     "ExpectedKeys",
     "Meter",
     "Progress",
+    "ReferenceModel",
     "Role",
     "StoredCheckpoint",
     "build_checkpoint",

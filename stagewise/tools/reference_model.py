@@ -37,6 +37,8 @@ class ExpectedKeys:
 
 @dataclass(frozen=True)
 class ReferenceModel:
+    """The keys and shapes that a checkpoint of a model must hold, for ``verify --against``."""
+
     source: str
     namings: tuple[ExpectedKeys, ...]
     depths: tuple[int, ...] = ()
@@ -44,10 +46,12 @@ class ReferenceModel:
 
     @classmethod
     def from_layout(cls, source: str, layout: Layout) -> "ReferenceModel":
+        """Of the model that ``layout`` was planned for. ``source`` names it in messages."""
         return cls(source, (ExpectedKeys(layout.shapes, layout.ties),))
 
     @classmethod
     def from_config(cls, config: ModelConfig) -> "ReferenceModel":
+        """Of the model that a ``config.json`` describes: every key of a Llama-like one, else only its depth."""
         depths = _depths(config)
         known = config.text("model_type", "") in _LLAMA_LIKE
         return cls(config.where, _llama_namings(config, depths[0]) if known else (), depths)
@@ -62,6 +66,7 @@ class ReferenceModel:
         return fits[scores.index(max(scores))]
 
     def compare(self, stored: Shapes) -> Iterator[Finding]:
+        """What ``stored`` lacks, has besides, or has in another shape."""
         if fit := self.match_naming(stored):
             return _compare_names(stored, *fit, printable(self.source))
         if not self.depths:

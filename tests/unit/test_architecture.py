@@ -14,17 +14,14 @@ def graph():
     return ImportGraph(ROOT)
 
 
-@pytest.mark.xfail(reason="the move is under way")
 def test_there_is_no_import_circle_at_any_level(graph):
     assert graph.circles() == []
 
 
-@pytest.mark.xfail(reason="the move is under way")
 def test_imports_follow_the_order_of_the_layers(graph):
     assert graph.upward_imports() == []
 
 
-@pytest.mark.xfail(reason="the move is under way")
 def test_the_trainer_and_the_plug_ins_import_only_public_names(graph):
     assert graph.deep_imports() == []
 

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,11 +20,11 @@ from torchtitan.protocols.train_spec import TrainSpec
 from torchtitan.tools import utils as upstream_tools
 from torchtitan.train import Trainer
 
-from stagewise.errors import ConfigError, StagewiseError
-from stagewise.pipeline.ties import TiedWeights
+from stagewise import ConfigError, StagewiseError, TiedWeights
 from torchtitan.stagewise import data, patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.registry import model_record, resolve_model
+from torchtitan.stagewise.parallel.precision import build_loss
 from torchtitan.stagewise.parallel.stage_builder import StageBuilder
 from torchtitan.stagewise.patches.device import gpu_count
 from torchtitan.stagewise.state.checkpoints import JobCheckpoints
@@ -68,14 +69,8 @@ class StagewiseTrainer(Trainer):
         self._ties = TiedWeights(self.model_parts, self.layout, pipeline)
         if job_config.optimizer.early_step_in_backward and self._ties.duplicates():
             raise ConfigError("optimizer.early_step_in_backward cannot train sharded tied weights. Turn it off.")
-        if (
-            training.mixed_precision_param != training.dtype
-            and (dims.pp_enabled or dims.tp_enabled)
-            and not dims.fsdp_enabled
-        ):
-            logger.warning(
-                "Under PP or TP, mixed precision needs data parallelism. This job computes in %s.", training.dtype
-            )
+        if training.dtype != "float32" and training.mixed_precision_param == "float32" and not dims.fsdp_enabled:
+            logger.warning("Only FSDP computes in more precision than training.dtype, so this job uses bfloat16.")
         self._steps_taken = 0
         self._grad_norm = torch.zeros(())
         self.checkpointer = JobCheckpoints(self)
@@ -146,6 +141,7 @@ class StagewiseTrainer(Trainer):
             if spec.build_tokenizer_fn is build_hf_tokenizer
             else spec.build_tokenizer_fn,
             build_dataloader_fn=data.build_dataloader if uses_our_data(spec) else spec.build_dataloader_fn,
+            build_loss_fn=partial(build_loss, spec),
             build_metrics_processor_fn=Metrics,
             state_dict_adapter=None,
         )

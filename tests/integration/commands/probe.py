@@ -12,7 +12,7 @@ def _recording_step(trainer, *, input_dict, labels, **more):
     hook = last.register_forward_hook(lambda module, inputs, output: logits.append(output.detach().cpu()))
     loss = _step(trainer, input_dict=input_dict, labels=labels, **more)
     hook.remove()
-    if last.output is not None:
+    if trainer.pp_has_last_stage:
         microbatches = len(labels) // trainer.job_config.parallelism.pipeline_parallel_microbatch_size
         seen = {
             "tokens": input_dict["input"].cpu(),

@@ -65,7 +65,7 @@ def _check_and_count_ranks(argv: Sequence[str], nodes: int) -> int:
     finally:
         logging.disable(logging.NOTSET)
     local_ranks = _local_ranks(config, nodes)
-    check_job(config, local_ranks * nodes, local_ranks)
+    check_job(config, local_ranks * nodes, local_ranks, estimate_memory=True)
     return local_ranks
 
 

@@ -1,18 +1,38 @@
 """All that can be checked, and cached, before any rank waits for another."""
 
+import logging
 from importlib.util import find_spec
 
+import psutil
+import torch
+from torchtitan.config import TORCH_DTYPE_MAP
+from torchtitan.protocols.model import BaseModelArgs
+from torchtitan.protocols.train_spec import TrainSpec
+
 from stagewise.errors import ConfigError
+from stagewise.names import format_bytes
 from torchtitan.stagewise.config import JobConfig, check_world_size
 from torchtitan.stagewise.data import prepare_data
 from torchtitan.stagewise.models.registry import build_on_meta, resolve_model
+from torchtitan.stagewise.models.transformers_model import TransformersArgs, check_transformers_job
+from torchtitan.stagewise.parallel.memory import JobMemory
+from torchtitan.stagewise.parallel.stage_builder import split_job_model
 from torchtitan.stagewise.parallel.stage_layout import layout_for
 from torchtitan.stagewise.patches.device import check_enough_gpus, gpu_count
 from torchtitan.stagewise.trainer import uses_our_data
 
+logger = logging.getLogger("stagewise")
 
-def check_job(config: JobConfig, world_size: int, local_ranks: int) -> None:
-    """Raise ``ConfigError`` or ``LayoutError`` unless the job can start."""
+_GPU_OVERHEAD_BYTES = 2 * 2**30
+"""An allowance for the CUDA context, NCCL's buffers and the allocator's slack."""
+
+
+def check_job(config: JobConfig, world_size: int, local_ranks: int, *, estimate_memory: bool = False) -> None:
+    """Raise ``ConfigError`` or ``LayoutError`` unless the job can start.
+
+    Args:
+        estimate_memory: Also warn if it will not fit. That can take seconds, so the launcher asks, and no rank does.
+    """
     if config.comm.mode != "default":
         raise ConfigError(
             f"comm.mode = {config.comm.mode!r} has no real ranks to audit. For a dry run, use `stagewise plan`."
@@ -20,13 +40,41 @@ def check_job(config: JobConfig, world_size: int, local_ranks: int) -> None:
     check_world_size(config, world_size)
     check_enough_gpus(local_ranks)
     spec, model_args = resolve_model(config)
+    model = build_on_meta(spec, model_args, TORCH_DTYPE_MAP[config.training.dtype])
+    if isinstance(model_args, TransformersArgs):
+        check_transformers_job(model, model_args, config)
     _check_heads(config, model_args)
     _check_kernels(config, model_args)
     if config.validation.enable and spec.build_validator_fn is None:
         raise ConfigError(f"{config.model.name} has no validator in torchtitan. Turn validation.enable off.")
-    layout_for(build_on_meta(spec, model_args), config)
+    layout = layout_for(model, config)
+    if layout.pp_degree > 1:
+        split_job_model(model, layout, 0)
+    if estimate_memory:
+        _warn_unless_it_fits(JobMemory(model, layout, config, world_size), spec, model_args, local_ranks)
     if uses_our_data(spec):
         prepare_data(config, model_args.vocab_size)  # type: ignore[attr-defined]
+
+
+def _warn_unless_it_fits(memory: JobMemory, spec: TrainSpec, model_args: BaseModelArgs, local_ranks: int) -> None:
+    if gpu_count():
+        available = torch.cuda.get_device_properties(0).total_memory - _GPU_OVERHEAD_BYTES
+        where = "a GPU here has for tensors"
+    else:
+        available = psutil.virtual_memory().total // local_ranks
+        where = "each rank has of this machine's memory"
+    if memory.upper_bound() <= available:
+        return
+    worst = max(memory.ranks(spec, model_args), key=lambda rank: rank.peak_bytes or rank.total_bytes)
+    if (needed := worst.peak_bytes or worst.total_bytes) > available:
+        logger.warning(
+            "This job will not fit: pipeline rank %d needs about %s (%s of weights, gradients and optimizer state), "
+            "more than the %s that %s. Use more ranks, a smaller microbatch, a shorter training.seq_len or "
+            "--activation_checkpoint.mode full. `stagewise plan` shows the memory of each rank.",
+            worst.rank,
+            *map(format_bytes, (needed, worst.total_bytes, available)),
+            where,
+        )
 
 
 def _check_kernels(config: JobConfig, model_args: object) -> None:

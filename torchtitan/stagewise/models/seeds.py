@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 import xxhash
 
-from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint import Collectives
 
 
 def shared_seed(configured: int | None) -> int:

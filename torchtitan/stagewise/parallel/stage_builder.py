@@ -12,13 +12,13 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.distributed.pipeline_parallel import build_pipeline_schedule
 from torchtitan.protocols.train_spec import LossFunction, ParallelizeFunction
 
-from stagewise.pipeline.layout import Layout
-from stagewise.pipeline.split import split_model
-from stagewise.pipeline.wrappers import canonical_names
+from stagewise.pipeline import Layout, canonical_names, materialize, split_model
 from torchtitan.stagewise import patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.initial_weights import InitialWeights
 from torchtitan.stagewise.models.seeds import shared_seed
+from torchtitan.stagewise.models.transformers_model import is_transformers_model
+from torchtitan.stagewise.parallel.precision import autocast_forward
 from torchtitan.stagewise.parallel.stage_layout import layout_for, stage_table
 
 logger = logging.getLogger("stagewise")
@@ -54,7 +54,7 @@ class StageBuilder:
     ) -> tuple[Any, list[nn.Module], bool, bool]:
         weights = self._plan(model, config)
         mesh = dims.get_mesh("pp")
-        parts = split_model(model, self.layout, mesh.get_local_rank(), forward="own")
+        parts = split_job_model(model, self.layout, mesh.get_local_rank())
         parts = [self._prepare(part, dims, config, weights) for part in parts]
         stages: list[Any] = [
             patches.BufferKeepingStage(part, stage.index, len(self.layout.stages), device, group=mesh.get_group())
@@ -83,6 +83,10 @@ class StageBuilder:
         if dims.tp_enabled and config.compile.enable:
             patches.finish_embedding_before_compiled_layers(part)
         patches.sum_fsdp_gradients_plainly(part)
+        if not dims.fsdp_enabled:
+            autocast_forward(part, config, self._device.type)
+        if is_transformers_model(part):  # Upstream's trainer calls to_empty, which would lose the computed buffers.
+            part.to_empty = partial(materialize, part, buffer_device=self._device)  # type: ignore[method-assign]
 
         def init_weights(buffer_device: torch.device | None = None) -> None:
             _tie_unsharded(part, self.layout)
@@ -97,6 +101,11 @@ class StageBuilder:
         if loss.requires_grad:
             loss.register_hook(lambda gradient: gradient / self.tokens_per_step)
         return loss
+
+
+def split_job_model(model: nn.Module, layout: Layout, pp_rank: int) -> list[nn.Module]:
+    """The forward of torchtitan's models skips the modules that a stage lacks. That of transformers' does not."""
+    return split_model(model, layout, pp_rank, forward=None if is_transformers_model(model) else "own")
 
 
 def _untie(part: nn.Module) -> None:

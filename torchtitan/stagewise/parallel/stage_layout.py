@@ -9,10 +9,10 @@ from torchtitan.distributed.pipeline_parallel import generate_llm_fqn_per_model_
 
 from stagewise.errors import LayoutError
 from stagewise.names import fold_names, format_bytes, suggest
-from stagewise.pipeline.layout import Layout
-from stagewise.pipeline.planning import Placement, plan_stages, stage_sizes, stage_units
+from stagewise.pipeline import Layout, Placement, plan_stages, stage_sizes, stage_units
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.config.schema import Parallelism
+from torchtitan.stagewise.models.transformers_model import decoder_layers, is_transformers_model
 
 _V_SCHEDULES = (schedules.ScheduleZBVZeroBubble, schedules.ScheduleDualPipeV)
 
@@ -36,7 +36,7 @@ def layout_for(model: nn.Module, config: JobConfig) -> Layout:
             f"the config makes {count} stages, but the {settings.pipeline_parallel_schedule} schedule runs one on each "
             f"of the {degree} pipeline ranks. Make {degree} stages, or use a looped schedule such as Interleaved1F1B."
         )
-    layers = len(getattr(model, "layers", ()))
+    layers = len(_layer_names(model))
     if not modules and 0 < layers < count:
         raise LayoutError(
             f"{count} stages (pipeline_parallel_degree = {degree}, {settings.pipeline_parallel_schedule} schedule) "
@@ -82,15 +82,34 @@ def _chosen_modules(model: nn.Module, settings: Parallelism, default_count: int)
     ends = settings.pipeline_parallel_first_stage_less_layers, settings.pipeline_parallel_last_stage_less_layers
     if per_stage is None and ends == (1, 1):
         return None
-    layers = len(model.get_submodule("layers"))  # type: ignore[arg-type]
+    layers = len(_layer_names(model))
     count = math.ceil((layers + sum(ends)) / per_stage) if per_stage else default_count
     try:
-        return generate_llm_fqn_per_model_part(count, layers, *ends)
+        stages = generate_llm_fqn_per_model_part(count, layers, *ends)
     except ValueError as error:
         raise LayoutError(
             f"{layers} layers cannot be laid out as the pipeline_parallel_*_layers settings ask: {error} "
             "Change them, or leave them out to have the stages balanced."
         ) from None
+    return _under_own_names(model, stages) if is_transformers_model(model) else stages
+
+
+def _layer_names(model: nn.Module) -> list[str]:
+    if is_transformers_model(model):
+        return list(decoder_layers(model))
+    return [f"layers.{number}" for number in range(len(getattr(model, "layers", ())))]
+
+
+def _under_own_names(model: nn.Module, stages: list[list[str]]) -> list[list[str]]:
+    """Stages with as many layers each as ``stages``, which are in torchtitan's names."""
+    units, layers = stage_units(model), _layer_names(model)
+    points = []
+    for first, *_ in stages[1:]:
+        if first.startswith("layers."):
+            points.append(layers[int(first.removeprefix("layers."))])
+        else:
+            points.append(units[units.index(layers[-1]) + 1])
+    return _cut_at(units, points)
 
 
 def _cut_at(units: list[str], points: list[str]) -> list[list[str]]:

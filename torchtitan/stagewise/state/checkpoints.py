@@ -11,14 +11,12 @@ from typing import Any
 import torch
 from torchtitan.config import TORCH_DTYPE_MAP
 
-from stagewise.checkpoint.collectives import Collectives
-from stagewise.checkpoint.load.loader import LoadReport, load
-from stagewise.checkpoint.run.checkpointer import Checkpointer
-from stagewise.checkpoint.run.schedule import SaveSchedule
-from stagewise.checkpoint.state.items import Item, collect
-from stagewise.errors import ConfigError
-from stagewise.huggingface import CONFIG_FILE, model_folder_on_all_ranks
+from stagewise import Checkpointer, ConfigError, LoadReport, SaveSchedule, load, load_pretrained
+from stagewise.checkpoint import Collectives, Item, PathLike, collect
+from stagewise.huggingface import CONFIG_FILE, model_folder, model_folder_on_all_ranks
 from stagewise.names import printable
+from torchtitan.stagewise.models.registry import PRETRAINED, TRANSFORMERS, model_record
+from torchtitan.stagewise.models.transformers_model import TransformersArgs
 from torchtitan.stagewise.state.config_changes import differences
 from torchtitan.stagewise.state.hf_export import export_to_hf
 from torchtitan.stagewise.state.hf_import import details_of_hf, load_hf_weights
@@ -86,6 +84,8 @@ class JobCheckpoints:
             self._load_initial(settings.initial_load_path, excluded)
         else:
             logger.info("No checkpoint in %s: starting from scratch.", self._checkpointer.folder.store)
+            if trainer.job_config.model.flavor == PRETRAINED:
+                logger.warning("The weights are random. For the pretrained ones, add --checkpoint.initial_load_in_hf.")
         trainer.metrics_processor.start(trainer.step, trainer.device, trainer.layout.stages[-1].rank)
 
     def save(self, curr_step: int, last_step: bool = False) -> None:
@@ -155,13 +155,18 @@ class JobCheckpoints:
 
     def _load_from_hf(self, source: str) -> None:
         trainer = self._trainer
-        model_folder_on_all_ranks(source, self._ranks)
-        model = trainer.model_parts, trainer.layout, trainer.model_spec, trainer.model_args
-        with self._ranks.all_or_none("loading the pretrained weights"):
-            load_hf_weights(*model, source, self._settings.initial_load_in_hf_quantized)
+        if isinstance(trainer.model_args, TransformersArgs):
+            load_pretrained(source, model=trainer.model_parts, layout=trainer.layout, process_group=self._ranks.group)
+            read_details = _details_of_transformers
+        else:
+            model_folder_on_all_ranks(source, self._ranks)
+            model = trainer.model_parts, trainer.layout, trainer.model_spec, trainer.model_args
+            with self._ranks.all_or_none("loading the pretrained weights"):
+                load_hf_weights(*model, source, self._settings.initial_load_in_hf_quantized)
+            read_details = details_of_hf
         logger.info("Loaded weights only from %s: the optimizer, schedule and data start afresh.", source)
         try:
-            self._warn_of_differences(self._ranks.on_coordinator("reading config.json", lambda: details_of_hf(source)))
+            self._warn_of_differences(self._ranks.on_coordinator("reading config.json", lambda: read_details(source)))
         except ConfigError as error:
             logger.warning("The model's settings cannot be compared with those of its weights: %s", error)
 
@@ -191,6 +196,11 @@ class JobCheckpoints:
         logger.info("Wrote the weights to %s in Hugging Face's format too.", folder)
         for note in written.notes:
             logger.warning("%s", note)
+
+
+def _details_of_transformers(name_or_folder: PathLike) -> dict[str, Any]:
+    model_args = TransformersArgs.from_folder(str(model_folder(name_or_folder, weights=False)))
+    return {"model": model_record(TRANSFORMERS, PRETRAINED, model_args)}
 
 
 def _as_dtype(item: Item, dtype: torch.dtype) -> Item:

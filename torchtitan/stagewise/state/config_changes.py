@@ -7,6 +7,7 @@ _NOT_COMPARED = frozenset(
     {
         *("hidden_dim", "multiple_of", "ffn_dim_multiplier", "n_kv_heads"),  # Several spellings give one shape.
         *("max_seq_len", "depth_init", "eos_id", "use_grouped_mm", "attn_type"),  # The function stays the same.
+        *("transformers_version", "dtype", "_name_or_path", "use_cache"),
     }
 )
 

@@ -13,9 +13,7 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
-from stagewise import Layout
-from stagewise.checkpoint.load.loader import LoadReport
-from stagewise.checkpoint.state.items import NOT_HYPERPARAMETERS
+from stagewise import Layout, LoadReport
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.data import TrainingLoader
 from torchtitan.stagewise.models.seeds import random_state, reseed, restore_random_state
@@ -55,7 +53,7 @@ class JobState:
         self._trainer = trainer
         self.degrees = {name: getattr(trainer.parallel_dims, name) for name in _DEGREE_LABELS}
         self._groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        self._configured = [{k: v for k, v in group.items() if k not in NOT_HYPERPARAMETERS} for group in self._groups]
+        self._configured = [_hyperparameters(group) for group in self._groups]
         self._derive_random_state()
 
     def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -149,6 +147,10 @@ class JobState:
             samples = tokens // self._trainer.job_config.training.seq_len
             logger.warning("The checkpoint has no Stagewise data position. Going on after %d samples.", samples)
             loader.skip_to(samples)
+
+
+def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def _describe(degrees: Mapping[str, int], stages: int) -> str:

@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from torchtitan.components.metrics import BaseLogger, LoggerContainer, MetricsProcessor, WandBLogger
 from torchtitan.distributed import ParallelDims
 
-from stagewise.checkpoint.save.saver import SaveReport
+from stagewise import SaveReport
 from stagewise.errors import ConfigError
 from torchtitan.stagewise.config import JobConfig
 

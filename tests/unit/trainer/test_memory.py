@@ -1,0 +1,57 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+import transformers
+from torchtitan.protocols.train_spec import get_train_spec
+
+from torchtitan.stagewise.config import JobConfig, load_config
+from torchtitan.stagewise.launch.preflight import check_job
+from torchtitan.stagewise.parallel import precision
+from torchtitan.stagewise.parallel.estimate import estimate_job
+
+CONFIGS = Path(__file__).parents[3] / "train_configs"
+GIB = 2**30
+
+
+def test_torchtitans_llama_3_8b_fits_two_gpus():
+    for rank in estimate_job(str(CONFIGS / "llama3_8b.toml"), world_size=2).ranks:
+        assert rank.total_bytes + 4 * GIB < rank.peak_bytes <= 72 * GIB
+
+
+def test_transformers_llama_3_8b_fits_two_gpus(tmp_path):
+    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    transformers.LlamaConfig(**sizes, max_position_embeddings=8192, dtype="bfloat16").save_pretrained(tmp_path)
+    plan = estimate_job(str(CONFIGS / "transformers_llama3_8b.toml"), ["--model.hf_assets_path", str(tmp_path)], 2)
+    assert plan.parameters == 8_030_261_248 and plan.dtype == "float32"
+    for rank in plan.ranks:
+        assert rank.total_bytes + 2 * GIB < rank.peak_bytes <= 72 * GIB
+
+
+def test_the_schedule_decides_how_many_microbatches_are_kept():
+    default = str(CONFIGS / "debug_model.toml")
+    one_by_one = estimate_job(default).ranks
+    all_at_once = estimate_job(default, ["--parallelism.pipeline_parallel_schedule", "GPipe"]).ranks
+    assert [rank.microbatches_in_flight for rank in (*one_by_one, *all_at_once)] == [2, 1, 4, 4]
+    assert all_at_once[0].activation_bytes == pytest.approx(2 * one_by_one[0].activation_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize(("megabytes", "warns"), [(110, True), (200, False)])
+def test_the_launcher_warns_when_the_activations_do_not_fit_beside_the_state(monkeypatch, caplog, megabytes, warns):
+    """Each of the default job's two ranks has 49 MB of state and over 10 MB of activations."""
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=megabytes * 10**6))
+    check_job(load_config([]), 2, 2, estimate_memory=True)
+    assert ("will not fit: pipeline rank 0" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_loss_in_chunks_has_the_gradient_of_the_whole_loss(monkeypatch, dtype):
+    monkeypatch.setattr(precision, "LOGITS_PER_CHUNK", 4 * 50)
+    logits, labels = torch.randn(2, 9, 50, dtype=dtype, requires_grad=True), torch.randint(50, (2, 9))
+    labels[0, :5] = -100
+    ours = precision.build_loss(get_train_spec("llama3"), JobConfig())(logits, labels)
+    whole = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+    torch.testing.assert_close(ours, whole)
+    torch.testing.assert_close(*(torch.autograd.grad(loss / 13, logits) for loss in (ours, whole)), rtol=0, atol=0)
