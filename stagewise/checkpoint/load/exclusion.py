@@ -7,12 +7,15 @@ from stagewise.pipeline.units import parents_of
 
 
 class Exclusion:
-    """Roles, modules or keys of the model, and top-level keys of ``extra`` and ``per_rank``."""
+    """Roles, modules or keys of the model, and top-level keys of ``extra`` and ``per_rank``.
+
+    The bare name of a role always means the role. With a dot after it, as in ``"model."``, it is a name like any other.
+    """
 
     def __init__(self, exclude: Collection[str]) -> None:
         given = {exclude} if isinstance(exclude, str) else set(exclude)
         self.roles = {role for role in Role if role in given}
-        self._names = given - self.roles
+        self._names = {name.removesuffix(".") for name in given - self.roles}
         self.unused = set(self._names)
         """The names that have covered nothing so far."""
 

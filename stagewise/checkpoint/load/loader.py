@@ -81,10 +81,10 @@ def load(
         path: A folder or an fsspec URL, written by Stagewise or by stock DCP.
         model: This rank's module, or its list of stages.
         optimizer: One optimizer or a list. Its state and hyperparameters are restored.
-        strict: If false, load what matches and report the rest.
+        strict: If false, load what matches and report the rest. It is still an error if no tensor matches.
         layout: The present layout. With it, a tied weight that was saved under one name fills all its names.
         exclude: What to leave unread: "model", "optimizer", "extra", "per_rank", top-level keys of the last two,
-            or modules and keys of the model, with their optimizer state.
+            or modules and keys of the model, with their optimizer state. A child called ``model`` is "model.".
         require_optimizer: If false, a checkpoint of weights alone loads and leaves ``optimizer`` as it is.
         process_group: The ranks that take part; by default all, over gloo.
     """
@@ -155,6 +155,7 @@ class _Restore:
             known=model.known | optimizer.known | excluded,
             loads_optimizer=bool(self._optimizers),
             unused_exclusions=exclude.unused,
+            matched=None if Role.MODEL in exclude.roles and not self._optimizers else model.matched,
         )
 
     def read(self, collectives: Collectives) -> tuple[dict[str, Any], dict[str, Any]]:

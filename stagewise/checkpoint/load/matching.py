@@ -23,6 +23,8 @@ class Match(NamedTuple):
     known: set[str]
     loads_optimizer: bool
     unused_exclusions: set[str]
+    matched: int | None
+    """How many of the model's tensors the checkpoint has. ``None`` if the load is for no tensor of the model."""
 
 
 class Verdict(NamedTuple):
@@ -34,22 +36,31 @@ class Verdict(NamedTuple):
     cast: list[str]
 
 
-def judge(catalog: CheckpointKeys, matches: Sequence[Match], strict: bool) -> Verdict:
+def judge(stored_keys: CheckpointKeys, matches: Sequence[Match], strict: bool) -> Verdict:
     if others := [rank for rank, match in enumerate(matches) if match.save_id != matches[0].save_id]:
         raise ConfigError(
-            f"ranks 0 and {others[0]} opened different checkpoints (rank 0: {catalog.stored.store}). "
+            f"ranks 0 and {others[0]} opened different checkpoints (rank 0: {stored_keys.stored.store}). "
             "Nothing was loaded. Give all ranks the same path, on storage that they share."
         )
     if unused := set.intersection(*(match.unused_exclusions for match in matches)):
         logger.warning("exclude names %s, which neither the checkpoint nor the model has.", summarize_names(unused))
     missing = {name for match in matches for name in match.missing}
     mismatched = {name: why for match in matches for name, why in match.mismatched.items()}
-    offered = set(catalog.model)
+    offered = set(stored_keys.model)
     if any(match.loads_optimizer for match in matches):
-        offered |= {STATE_PREFIX + name for name in catalog.slots if catalog.prefix + name not in catalog.model}
+        offered |= {
+            STATE_PREFIX + name for name in stored_keys.slots if stored_keys.prefix + name not in stored_keys.model
+        }
     unexpected = offered.difference(*(match.known for match in matches))
     if strict and (missing or mismatched or unexpected):
-        raise IncompleteCheckpointError(_misfit(str(catalog.stored.store), missing, mismatched, unexpected))
+        raise IncompleteCheckpointError(
+            _describe_mismatch(str(stored_keys.stored.store), missing, mismatched, unexpected)
+        )
+    counts = [match.matched for match in matches if match.matched is not None]
+    if counts and not any(counts):
+        raise IncompleteCheckpointError(
+            _describe_no_match(str(stored_keys.stored.store), missing, mismatched, unexpected)
+        )
     return Verdict(
         _in_order([missing, mismatched]),
         _in_order([unexpected]),
@@ -62,18 +73,12 @@ def _in_order(groups: Iterable[Iterable[str]]) -> list[str]:
     return sorted({name for group in groups for name in group}, key=natural_key)
 
 
-def _misfit(where: str, missing: set[str], mismatched: dict[str, str], unexpected: set[str]) -> str:
+def _describe_mismatch(where: str, missing: set[str], mismatched: dict[str, str], unexpected: set[str]) -> str:
     if missing == {Role.OPTIMIZER} and not mismatched and not unexpected:
         return f"{where} holds weights only, with no optimizer state. Leave out the optimizer, or pass strict=False."
     in_optimizer = all(name.startswith(STATE_PREFIX) for name in (*missing, *mismatched, *unexpected))
     lines = [f"{where} does not fit this {'optimizer' if in_optimizer else 'model'}. Nothing was loaded."]
-    if missing:
-        lines.append(f"  not in the checkpoint: {summarize_names(missing)}")
-    if unexpected:
-        lines.append(f"  not in the model: {summarize_names(unexpected)}")
-    if mismatched:
-        first = min(mismatched, key=natural_key)
-        lines.append(f"  different: {summarize_names(mismatched)} ({printable(f'{first}: {mismatched[first]}')})")
+    lines += _differences(missing, mismatched, unexpected)
     lines.append(
         "Its state must be of the same algorithm, and saved by parameter name. For the weights alone, exclude "
         "'optimizer' from the load."
@@ -81,3 +86,25 @@ def _misfit(where: str, missing: set[str], mismatched: dict[str, str], unexpecte
         else "If it is another model's checkpoint, use another folder. In the library, strict=False loads what matches."
     )
     return "\n".join(lines)
+
+
+def _describe_no_match(where: str, missing: set[str], mismatched: dict[str, str], unexpected: set[str]) -> str:
+    lines = [f"{where} has none of this model's tensors, so even strict=False would load nothing."]
+    lines += _differences(missing, mismatched, unexpected)
+    lines.append(
+        "If the names differ by a prefix, pass the module that was saved, or map them with rename=. "
+        "To read only extra, exclude 'model' and 'optimizer'."
+    )
+    return "\n".join(lines)
+
+
+def _differences(missing: set[str], mismatched: dict[str, str], unexpected: set[str]) -> list[str]:
+    lines = []
+    if missing:
+        lines.append(f"  not in the checkpoint: {summarize_names(missing)}")
+    if unexpected:
+        lines.append(f"  not in the model: {summarize_names(unexpected)}")
+    if mismatched:
+        first = min(mismatched, key=natural_key)
+        lines.append(f"  different: {summarize_names(mismatched)} ({printable(f'{first}: {mismatched[first]}')})")
+    return lines

@@ -160,7 +160,7 @@ def _nested_items(kind: Kind, path: tuple[str, ...], state: Mapping[str, Any]) -
 
 
 def _is_level(value: Any) -> bool:
-    """Whether each entry gets a name of its own. It comes back as a ``dict``, so other types stay in one piece.
+    """Whether each entry gets a name of its own. It comes back as a ``dict``, so other types are stored as one value.
 
     A module's ``state_dict()`` is the exception: it may be large, sharded, or spread over the stages.
     """

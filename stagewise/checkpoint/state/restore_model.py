@@ -22,10 +22,10 @@ class ModelRestore:
     """What one rank's model parts take from a checkpoint. Nothing changes before ``apply`` or a read."""
 
     def __init__(
-        self, parts: Sequence[nn.Module], keys: Sequence[ModelKey], catalog: CheckpointKeys, layout: Layout | None
+        self, parts: Sequence[nn.Module], keys: Sequence[ModelKey], stored_keys: CheckpointKeys, layout: Layout | None
     ) -> None:
         self._parts = parts
-        self._catalog = catalog
+        self._stored_keys = stored_keys
         self.tied = tied_names(keys, layout)
         self._in_place: list[tuple[ModelKey, str]] = []
         """Each tensor to fill, with its name in the checkpoint."""
@@ -37,9 +37,12 @@ class ModelRestore:
         self._placeholders = _placeholders(parts)
         for key in keys:
             self._match(key)
+        tensor_names = {key.name for key in keys if isinstance(key.value, torch.Tensor)}
+        self.matched = len(tensor_names.difference(self.missing, self.mismatched)) if tensor_names else None
+        """How many of the tensors will be loaded. ``None`` if none was asked for."""
         # A buffer that the model now computes, as Llama does ``freqs_cis``, is no surplus in an older checkpoint.
-        computed = buffer_names(parts) if catalog.foreign else ()
-        self.known = {catalog.prefix + name for name in (*(key.name for key in keys), *computed)}
+        computed = buffer_names(parts) if stored_keys.foreign else ()
+        self.known = {stored_keys.prefix + name for name in (*(key.name for key in keys), *computed)}
         """The checkpoint's names that this rank accounts for."""
 
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
@@ -66,21 +69,25 @@ class ModelRestore:
                 f"{key.name} is on the meta device, so nothing can be loaded into it. "
                 "Call stagewise.materialize() first; unlike to_empty(), it keeps ties and computed buffers."
             )
-        catalog = self._catalog
-        tie = [catalog.prefix + name for name in self.tied.get(key.name, ()) if catalog.prefix + name in catalog.model]
-        source = catalog.prefix + key.name
-        if source not in catalog.model and not tie:
+        stored_keys = self._stored_keys
+        tie = [
+            stored_keys.prefix + name
+            for name in self.tied.get(key.name, ())
+            if stored_keys.prefix + name in stored_keys.model
+        ]
+        source = stored_keys.prefix + key.name
+        if source not in stored_keys.model and not tie:
             self.missing.append(key.name)
         elif is_dense(key.value) and (isinstance(key.value, DTensor) or not key.name.endswith(EXTRA_STATE)):
-            self._match_tensor(key, source if source in catalog.model else tie[0], tie)
+            self._match_tensor(key, source if source in stored_keys.model else tie[0], tie)
         else:
-            self._match_value(key, catalog.read_model_value(source if source in catalog.model else tie[0]))
+            self._match_value(key, stored_keys.read_model_value(source if source in stored_keys.model else tie[0]))
 
     def _match_tensor(self, key: ModelKey, source: str, tie: list[str]) -> None:
-        entry = self._catalog.entries.get(source) or Entry(Role.MODEL, None, (), ())
+        entry = self._stored_keys.entries.get(source) or Entry(Role.MODEL, None, (), ())
         if id(key.value) in self._placeholders and entry.dtype == key.value.dtype and entry.shape != key.value.shape:
-            self._replaced.append((key, self._catalog.stored.read(source)))
-        elif problem := misfit(entry, key.value):
+            self._replaced.append((key, self._stored_keys.stored.read(source)))
+        elif problem := mismatch(entry, key.value):
             self.mismatched[key.name] = problem
         elif tie and self._differ(source, tie[0]):
             self.mismatched[key.name] = f"tied to {tie[0]} here, and different from it in the checkpoint"
@@ -102,7 +109,7 @@ class ModelRestore:
 
     def _differ(self, name: str, other: str) -> bool:
         """Whether two names of a tie have different values, so that one would be lost or the copies would drift."""
-        stored = self._catalog.stored
+        stored = self._stored_keys.stored
         one, two = stored.contents.entries[name], stored.contents.entries[other]
         if one.chunks == two.chunks or any(name in tie and other in tie for tie in stored.contents.ties):
             return False
@@ -121,7 +128,7 @@ def tied_names(keys: Sequence[ModelKey], layout: Layout | None) -> dict[str, tup
     return {name: tie for tie in ties for name in tie}
 
 
-def misfit(entry: Entry, value: Any) -> str | None:
+def mismatch(entry: Entry, value: Any) -> str | None:
     """Why ``entry`` cannot be loaded into ``value``. Only floating-point types are converted."""
     if not is_dense(value):
         return None

@@ -47,11 +47,11 @@ class OptimizerRestore:
         self,
         optimizers: Sequence[Optimizer],
         parts: Sequence[nn.Module],
-        catalog: CheckpointKeys,
+        stored_keys: CheckpointKeys,
         tied: dict[str, tuple[str, ...]],
         unloaded: set[str],
     ) -> None:
-        self._catalog = catalog
+        self._stored_keys = stored_keys
         self._tied = tied
         self._values: dict[object, Any] = {}
         self._groups: list[tuple[Optimizer, dict[str, Any], list[tuple[torch.Tensor, str]]]] = []
@@ -78,12 +78,16 @@ class OptimizerRestore:
 
     def read_values(self) -> list[tuple[str, torch.Tensor]]:
         """Read all that is no tensor, and return the tensors still to fill."""
-        entries, tensors = self._catalog.entries, []
+        entries, tensors = self._stored_keys.entries, []
         for holder, group, members in self._groups:
             stepped_here = {id(parameter) for own in holder.param_groups for parameter in own["params"]}
             for parameter, source in (member for member in members if id(member[0]) in stepped_here):
-                state, live, weight = {}, holder.state.get(parameter, {}), entries.get(self._catalog.prefix + source)
-                for slot, name in self._catalog.slots.get(source, {}).items():
+                state, live, weight = (
+                    {},
+                    holder.state.get(parameter, {}),
+                    entries.get(self._stored_keys.prefix + source),
+                )
+                for slot, name in self._stored_keys.slots.get(source, {}).items():
                     if entries[name].dtype is None:
                         state[slot] = _on_device(self._read(name), parameter.device)
                     else:
@@ -109,7 +113,7 @@ class OptimizerRestore:
 
     def _source(self, holder: Optimizer, name: str) -> str | None:
         """The name under which a parameter's state was saved: empty if there is none, ``None`` if it does not fit."""
-        slots, settings = self._catalog.slots, self._catalog.settings
+        slots, settings = self._stored_keys.slots, self._stored_keys.settings
         names = (name, *self._tied.get(name, ()))
         source = next((found for table in (slots, settings) for found in names if found in table), "")
         if not source:
@@ -129,9 +133,9 @@ class OptimizerRestore:
     def _group_settings(self, sources: list[str]) -> dict[str, Any]:
         places: dict[str, dict[object, str]] = {}
         for source in sources:
-            for key, name in self._catalog.settings.get(source, {}).items():
+            for key, name in self._stored_keys.settings.get(source, {}).items():
                 if key not in _NOT_RESTORED:
-                    places.setdefault(key, {})[self._catalog.entries[name].chunks] = name
+                    places.setdefault(key, {})[self._stored_keys.entries[name].chunks] = name
         found = {key: [self._read(name) for name in names.values()] for key, names in places.items()}
         if split := [key for key, values in found.items() if len(set(map(fingerprint, values))) > 1]:
             logger.warning(
@@ -143,9 +147,9 @@ class OptimizerRestore:
 
     def _read(self, name: str) -> Any:
         """Equal values share their bytes, so each is read once for all parameters."""
-        chunks = self._catalog.entries[name].chunks
+        chunks = self._stored_keys.entries[name].chunks
         if chunks not in self._values:
-            self._values[chunks] = self._catalog.stored.read(name)
+            self._values[chunks] = self._stored_keys.stored.read(name)
         value = self._values[chunks]
         return value if is_simple(value) else copy.deepcopy(value)
 
@@ -159,7 +163,7 @@ def _tensor_for(
 ) -> torch.Tensor:
     """The tensor that one slot is read into: the live one if it fits, else a new one where torch would put it."""
     like_weight = slot != "step" and (bool(entry.shape) or not parameter.shape)
-    # A moment that had its weight's dtype keeps having it. One that was kept wider or narrower stays as it was.
+    # State that had its weight's dtype keeps having it. State that was kept wider or narrower stays as it was.
     dtype = parameter.dtype if like_weight and weight and entry.dtype == weight.dtype else entry.dtype
     if is_dense(live) and live.shape == entry.shape and live.dtype in (dtype, entry.dtype):
         return live

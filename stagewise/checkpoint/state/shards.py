@@ -17,7 +17,7 @@ from stagewise.errors import ConfigError
 
 
 class ShardInfo(NamedTuple):
-    """One rank's statement that it holds a value, or one shard of a tensor."""
+    """Describes a value, or one shard of a tensor, that a rank holds."""
 
     name: str
     kind: Kind
@@ -30,7 +30,7 @@ class ShardInfo(NamedTuple):
     path: tuple[str | int, ...] = ()
     on_host: bool = True
     twin_of: str = ""
-    """The model key under which this rank has already claimed the very same tensor."""
+    """The model key under which this rank has already listed the very same tensor."""
 
     @property
     def nbytes(self) -> int:
@@ -38,7 +38,7 @@ class ShardInfo(NamedTuple):
 
 
 class LocalShard(NamedTuple):
-    """A info with the local value that it stands for."""
+    """A shard's description, its local value, and the item that it is a part of."""
 
     info: ShardInfo
     value: Any

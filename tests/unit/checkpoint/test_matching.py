@@ -190,3 +190,42 @@ def test_extra_state_is_not_loaded_into_a_buffer_of_the_same_name(tmp_path):
     model.register_buffer("step", torch.tensor(0))
     report = load(tmp_path, model=model, strict=False)
     assert (report.missing, report.extra["step"], model.step) == (["step"], 7, 0)
+
+
+def with_backbone(seed):
+    torch.manual_seed(seed)
+    return nn.ModuleDict({"model": nn.Linear(2, 2), "lm_head": nn.Linear(2, 2)})
+
+
+@pytest.mark.parametrize(("exclude", "kept"), [("model", ("model.", "lm_head.")), ("model.", ("model.",))])
+def test_a_child_called_model_is_excluded_with_a_dot_and_the_whole_model_without(tmp_path, exclude, kept):
+    save(tmp_path, model=with_backbone(0))
+    model = with_backbone(1)
+    own = {name: tensor for name, tensor in tensors_of(model).items() if name.startswith(kept)}
+    load(tmp_path, model=model, exclude=[exclude])
+    assert_same(tensors_of(model), tensors_of(with_backbone(0)) | own)
+
+
+def test_a_key_of_extra_that_is_named_like_a_role_is_excluded_with_a_dot(tmp_path):
+    save(tmp_path, model=Net(), extra={"extra": 1, "step": 2})
+    assert load(tmp_path, model=Net(), exclude=["extra."]).extra == {"step": 2}
+    assert load(tmp_path, model=Net(), exclude=["extra"]).extra == {}
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: nn.ModuleDict({"net": Net()}), lambda: Net(width=5)], ids=["names", "shapes"]
+)
+def test_a_lenient_load_that_matches_no_tensor_is_an_error(tmp_path, saved, build):
+    with pytest.raises(IncompleteCheckpointError, match="none of this model's tensors"):
+        load(tmp_path, model=build(), strict=False)
+
+
+def test_extra_alone_can_be_read_with_any_model(tmp_path):
+    save(tmp_path, model=Net(), extra={"step": 2})
+    assert load(tmp_path, model=nn.Module(), strict=False).extra == {"step": 2}
+    assert load(tmp_path, model=nn.Linear(1, 1), strict=False, exclude=["model"]).extra == {"step": 2}
+
+
+def test_a_stage_may_be_all_new_if_another_stage_matches(tmp_path, saved):
+    parts = [Net(seed=1), nn.ModuleDict({"classifier": nn.Linear(2, 2, bias=False)})]
+    assert load(tmp_path, model=parts, strict=False).missing == ["classifier.weight"]
