@@ -15,6 +15,8 @@ from stagewise.checkpoint.format.index import Contents, Role, Shape
 from stagewise.checkpoint.format.key_patterns import split_optimizer_key
 from stagewise.checkpoint.format.keys import has_guessed_roles, unflatten
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.format.subclasses.entries import outer_name, read_whole
+from stagewise.checkpoint.format.subclasses.parts import is_wrapper
 from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file, locate_file, whole_file
@@ -86,8 +88,10 @@ def _placeholders(stored: StoredCheckpoint, names: list[str], dtype: torch.dtype
     values = {}
     for name in names:
         entry = stored.contents.entries[name]
+        if outer_name(name) != name:
+            continue
         if entry.dtype is None:
-            values[name] = stored.read(name)
+            values[name] = read_whole(stored, name)
             continue
         wanted = dtype if dtype and entry.role is Role.MODEL and entry.dtype.is_floating_point else entry.dtype
         values[name] = tied.setdefault(
@@ -153,7 +157,7 @@ class _Pickler(pickle.Pickler):
         return None
 
     def reducer_override(self, value: Any) -> Any:
-        if is_dense(value):  # Inside a value that DCP stored whole.
+        if is_dense(value) and not is_wrapper(value):  # Inside a value that DCP stored whole.
             value = _Deferred(value.dtype, tuple(value.shape), value.detach)
         if not isinstance(value, _Deferred):
             return NotImplemented

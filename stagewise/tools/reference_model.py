@@ -86,7 +86,7 @@ def _compare_names(stored: Shapes, naming: ExpectedKeys, prefix: str, source: st
     if beside := surplus - inside:
         message = f"{{}} were not compared. A guess from the names: the model in {source} is {printable(prefix)}*."
         yield finding_about("unexpected", beside, message, certain=False)
-    if other := [name for name, shape in wanted.items() if shape is not None and stored.get(name, shape) != shape]:
+    if other := [name for name, shape in wanted.items() if shape is not None and stored.get(name) not in (None, shape)]:
         first = min(other, key=natural_key)
         shapes = f"{printable(first)} is {list(stored[first] or ())}, not {list(wanted[first] or ())}"
         yield finding_about("shape", other, f"The shapes of {{}} are not those in {source}: {shapes}.")

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from stagewise.checkpoint.audit.holders import HolderIndex
 from stagewise.checkpoint.format.index import Role, covers_once
+from stagewise.checkpoint.format.subclasses.entries import outer_name
 from stagewise.checkpoint.state.items import MODEL_KINDS, UNNAMED, Kind
 from stagewise.errors import IncompleteCheckpointError, KeyCollisionError
 from stagewise.names import fold_numbers, format_bytes, natural_key, printable, summarize_names
@@ -58,7 +59,7 @@ def check_ownership(index: HolderIndex, layout: Layout) -> KeyCollisionError | N
     gaps = any(name not in index.keys for name in layout.shapes)
     names = []
     for name, key in index.keys.items():
-        if key.first.kind not in MODEL_KINDS or name in layout.shared:
+        if key.first.kind not in MODEL_KINDS or outer_name(name) in layout.shared:
             continue
         holders = {index.holder(copy) for copy in key.copies}
         ranks = {rank for rank, _ in holders}
@@ -122,7 +123,7 @@ def _differences_from_model(index: HolderIndex, layout: Layout) -> Iterable[str]
     held = {name: key.first for name, key in index.keys.items() if key.first.kind in MODEL_KINDS}
     if missing := [name for name in layout.shapes if name not in held]:
         yield f"no rank holds {summarize_names(missing)}. Every stage must take part, under the unsplit model's names."
-    if unknown := [name for name in held if name not in layout.shapes]:
+    if unknown := [name for name in held if outer_name(name) not in layout.shapes]:
         yield f"the layout does not know {summarize_names(unknown)}. Plan the stages after the model's last change."
     fixed = [info for info in held.values() if info.dtype and info.kind is not Kind.MODULE_STATE]
     reshaped = [info.name for info in fixed if layout.shapes.get(info.name) not in (None, info.shape)]

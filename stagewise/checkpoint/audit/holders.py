@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from stagewise.checkpoint.format.index import STATE_PREFIX, Shape
+from stagewise.checkpoint.format.subclasses.entries import outer_name
 from stagewise.checkpoint.state.items import MODEL_KINDS, Kind
 from stagewise.checkpoint.state.shards import ShardInfo
 
@@ -75,7 +76,7 @@ class HolderIndex:
 
     def _names(self, infos: list[ShardInfo]) -> frozenset[str]:
         """Equal sets are one object, which compares at once."""
-        names = frozenset([info.name for info in infos])
+        names = frozenset([outer_name(info.name) for info in infos])
         return self._known_sets.setdefault(names, names)
 
     def _find_aliases(self) -> dict[str, str]:

@@ -26,6 +26,8 @@ DIGEST_CHARS = 16
 STATE_PREFIX = "optimizer.state."
 GROUPS_PREFIX = "optimizer.param_groups."
 PER_RANK_KEY = "per_rank"
+SCALARS_KEY = "__scalars__"
+"""Holds the top-level scalars of an ``extra`` or a ``per_rank`` that has very many."""
 EXTRA_STATE = "_extra_state"
 """Ends the key under which a module's ``get_extra_state()`` stands."""
 

@@ -5,9 +5,10 @@ state dict, and ``key_patterns`` settles only what those leave open. Loads and t
 """
 
 from collections.abc import Collection, Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
-from stagewise.checkpoint.format.index import EXTRA_STATE, Contents, Role
+from stagewise.checkpoint.format.index import EXTRA_STATE, SCALARS_KEY, Contents, Role
 from stagewise.checkpoint.format.key_patterns import (
     MODEL_CONTAINERS,
     WRAPPER_PREFIXES,
@@ -15,6 +16,7 @@ from stagewise.checkpoint.format.key_patterns import (
     split_optimizer_key,
 )
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.format.subclasses.entries import outer_name, read_whole
 from stagewise.errors import UnsupportedCheckpointError
 
 Path = tuple[str | int, ...]
@@ -29,7 +31,7 @@ def has_guessed_roles(contents: Contents) -> bool:
 
 def likely_model_keys(contents: Contents) -> list[str]:
     """The model's entries, for a caller with no model. A tensor beside the model, such as a seed, is not one."""
-    names = contents.names(Role.MODEL)
+    names = [name for name in contents.names(Role.MODEL) if outer_name(name) == name]
     if not has_guessed_roles(contents):
         return names
     for container in MODEL_CONTAINERS:
@@ -41,15 +43,17 @@ def likely_model_keys(contents: Contents) -> list[str]:
 def find_model_keys(contents: Contents, model_names: Iterable[str], prefix: str) -> dict[str, list[str]]:
     """Each key of the model that is stored under ``prefix``, with its entries, whether in ``model_names`` or surplus.
 
-    A key has several entries where stock DCP took a module's extra state apart.
+    A key has several entries where stock DCP took a module's extra state apart, and where it is a tensor subclass.
     """
+    keys: dict[str, list[str]] = {}
     if not has_guessed_roles(contents):
-        return {name: [name] for name in contents.names(Role.MODEL)}
+        for name in contents.names(Role.MODEL):
+            keys.setdefault(outer_name(name), []).append(name)
+        return keys
     known = {prefix + name for name in model_names}
     known_paths = [contents.path_of(name) for name in contents.entries if name in known]
     container = _container_of(prefix, known_paths[0]) if known_paths else ()
     is_flat = bool(known_paths) and all(len(path) == 1 for path in known_paths)
-    keys: dict[str, list[str]] = {}
     for name, entry in contents.entries.items():
         path = contents.path_of(name)
         owner = _extra_state_key(path)
@@ -60,7 +64,7 @@ def find_model_keys(contents: Contents, model_names: Iterable[str], prefix: str)
         else:
             belongs = owner is not None or entry.role is Role.MODEL
         if belongs or name in known:
-            keys.setdefault(owner or name, []).append(name)
+            keys.setdefault(owner or outer_name(name), []).append(name)
     return keys
 
 
@@ -80,7 +84,10 @@ def unflatten(contents: Contents, values: Mapping[str, Any], depth: int = 0) -> 
         level = root
         for key in parents:
             level = level.setdefault(key, _Level())
-        level[last] = value
+        if last == SCALARS_KEY and isinstance(value, SimpleNamespace):
+            level.update(value.table)
+        else:
+            level[last] = value
     return _restored(root)
 
 
@@ -108,7 +115,7 @@ class CheckpointKeys:
         optimizer = self._optimizer_keys(taken)
         self._sort_optimizer(optimizer, model_names)
         others = self.entries if self.foreign else contents.names(Role.EXTRA)
-        self.extra = [name for name in others if name not in taken and name not in optimizer]
+        self.extra = [name for name in others if name not in taken and outer_name(name) not in optimizer]
 
     @property
     def has_optimizer(self) -> bool:
@@ -116,19 +123,20 @@ class CheckpointKeys:
 
     def read_model_value(self, key: str) -> Any:
         if key in self.entries:
-            return self.stored.read(key)
+            return read_whole(self.stored, key)
         path = self.stored.contents.path_of(self.model[key][0])
         return self.read_nested(self.model[key], len(_container_of(key, path)))
 
     def read_nested(self, names: Iterable[str], depth: int) -> Any:
         """The entries as the nested dict that they were, less its first ``depth`` levels."""
-        return unflatten(self.stored.contents, {name: self.stored.read(name) for name in names}, depth)
+        values = {name: read_whole(self.stored, name) for name in names if outer_name(name) == name}
+        return unflatten(self.stored.contents, values, depth)
 
     def _optimizer_keys(self, taken: Collection[str]) -> dict[str, OptimizerKey]:
         """An optimizer in the same dict as the model is the model's, and then one elsewhere is another model's."""
         keys = {}
         for name in self.stored.contents.names(Role.OPTIMIZER):
-            if name not in taken and (key := split_optimizer_key(name)):
+            if name not in taken and outer_name(name) == name and (key := split_optimizer_key(name)):
                 keys[name] = key
         parent = "app" if self.prefix.startswith("app.") else ""
         return {name: key for name, key in keys.items() if key.optimizer.rpartition(".")[0] == parent} or keys

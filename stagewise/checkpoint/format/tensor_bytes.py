@@ -10,8 +10,10 @@ _QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2,
 
 
 def is_dense(value: object) -> bool:
-    """Whether a value is stored as a tensor. Sparse and quantized ones are stored as opaque values."""
-    return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dtype not in _QUANTIZED
+    """Whether a value is stored as a tensor. Sparse, nested and quantized ones are stored as opaque values."""
+    if not isinstance(value, torch.Tensor) or (type(value) is torch.Tensor and value.is_nested):
+        return False
+    return value.layout is torch.strided and value.dtype not in _QUANTIZED
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

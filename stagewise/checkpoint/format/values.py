@@ -4,18 +4,19 @@ import io
 import pickle
 import re
 import threading
+import types
 from collections.abc import Callable
 from functools import lru_cache
 from typing import IO, Any
 
 import torch
 
-from stagewise.checkpoint.format import numpy_pickles
+from stagewise.checkpoint.format import numpy_pickles, standard_pickles
 from stagewise.errors import ConfigError, CorruptCheckpointError, StagewiseError, UnsupportedCheckpointError
 from stagewise.names import printable
 
 _SCALARS = (bool, int, float, str, type(None))
-_ALSO_SAFE: list[Any] = [bytes, frozenset, io.BytesIO]
+_PICKLE: Any = types.SimpleNamespace(__name__="pickle", Pickler=standard_pickles.Pickler)
 _MAX_CACHED_CHARS = 256
 _SAFE_GLOBALS_LOCK = threading.Lock()
 
@@ -32,11 +33,14 @@ def encode(name: str, value: Any) -> bytes:
             return _encode_simple(spelling, value)
         raw = _archive(value)
         decode(io.BytesIO(raw), name)
+    except RecursionError:
+        raise ConfigError(f"{printable(name)} is nested too deeply for Python's recursion limit. Flatten it.") from None
     except Exception as error:
         raise ConfigError(
-            f"{printable(name)} holds {_culprit(error) or f'a {type(value).__name__}'}, which could not be loaded "
-            "without running code. Save plain data (numbers, strings, bytes, lists, dicts, tensors, NumPy arrays), "
-            "or allow the class with torch.serialization.add_safe_globals()."
+            f"{printable(name)} holds {_culprit(error) or f'a {type(value).__name__} ({error})'}, which could not be "
+            "loaded without running code. Save plain data (numbers, strings, containers, tensors, NumPy arrays), give "
+            "the object state_dict() and load_state_dict(), or allow its class with "
+            "torch.serialization.add_safe_globals()."
         ) from error
     return raw
 
@@ -47,11 +51,16 @@ def decode(stream: IO[bytes], where: str, device: str = "cpu") -> Any:
     try:
         try:
             return _load(watched, [], device)
-        except pickle.UnpicklingError as error:
-            if "numpy" not in str(error):
+        except pickle.UnpicklingError:
+            names = _further_globals(watched)
+            if not names:
                 raise
-        _load(watched, numpy_pickles.STAND_INS, device)
-        return _load(watched, numpy_pickles.GLOBALS, device)
+        more = standard_pickles.allowed_globals(names)
+        if any(name.startswith("numpy.") for name in names):
+            if not _user_trusts_numpy():
+                _load(watched, more + numpy_pickles.STAND_INS, device)
+            more += numpy_pickles.GLOBALS
+        return _load(watched, more, device)
     except MemoryError:
         raise
     except Exception as error:  # A damaged archive can fail in any way.
@@ -61,7 +70,8 @@ def decode(stream: IO[bytes], where: str, device: str = "cpu") -> Any:
             raise CorruptCheckpointError(f"{where} is not a readable torch.save archive.") from error
         raise UnsupportedCheckpointError(
             f"{where} holds {_culprit(error) or 'an object'}, and loading that could run code. It was not loaded. "
-            "If you trust it, allow the class with torch.serialization.add_safe_globals()."
+            "If it is an enum or a named tuple, import it first. Else, if you trust it, allow the class with "
+            "torch.serialization.add_safe_globals()."
         ) from None
 
 
@@ -69,11 +79,24 @@ def _load(stream: Any, more: list[Any], device: str) -> Any:
     stream.seek(0)
     with _SAFE_GLOBALS_LOCK:
         allowed = torch.serialization.get_safe_globals()
-        if more is numpy_pickles.STAND_INS and numpy_pickles.are_allowed(allowed):
-            return None
         # The context forgets its classes on exit, so leave out those that the user has allowed.
-        with torch.serialization.safe_globals([found for found in (*_ALSO_SAFE, *more) if found not in allowed]):
+        with torch.serialization.safe_globals([found for found in more if found not in allowed]):
             return torch.load(stream, map_location=device, weights_only=True)
+
+
+def _further_globals(stream: Any) -> list[str]:
+    """The classes and functions that an archive names beyond those that torch, or the user, allows."""
+    stream.seek(0)
+    with _SAFE_GLOBALS_LOCK:
+        try:
+            return torch.serialization.get_unsafe_globals_in_checkpoint(stream)
+        except ValueError:  # torch's format from before zip archives.
+            return []
+
+
+def _user_trusts_numpy() -> bool:
+    with _SAFE_GLOBALS_LOCK:
+        return numpy_pickles.are_allowed(torch.serialization.get_safe_globals())
 
 
 class _WatchedStream:
@@ -106,7 +129,7 @@ def _encode_simple(spelling: str, value: Any) -> bytes:
 
 def _archive(value: Any) -> bytes:
     stream = io.BytesIO()
-    torch.save(value, stream)
+    torch.save(value, stream, pickle_module=_PICKLE)
     return stream.getvalue()
 
 

@@ -1,6 +1,7 @@
 """What the ``exclude`` argument of a load covers."""
 
 from collections.abc import Collection
+from typing import Any
 
 from stagewise.checkpoint.format.index import Role
 from stagewise.pipeline.units import parents_of
@@ -26,3 +27,7 @@ class Exclusion:
         found = self._names & {name, *filter(None, parents_of([name]))}
         self.unused -= found
         return bool(found)
+
+    def uncovered(self, state: dict[str, Any]) -> dict[str, Any]:
+        """``extra`` or ``per_rank`` without the excluded keys that were stored in one table with others."""
+        return {key: value for key, value in state.items() if not self.covers(str(key))} if self._names else state

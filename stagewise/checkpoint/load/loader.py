@@ -170,7 +170,7 @@ class _Restore:
             dcp.load(
                 nest(by_name), storage_reader=SelectedTensorsReader(stored, by_name), planner=planner, no_dist=True
             )
-        return values
+        return self._exclude.uncovered(values[0]), self._exclude.uncovered(values[1])
 
     @torch.no_grad()
     def apply(self) -> None:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from stagewise.checkpoint.format.index import STATE_PREFIX, Role
+from stagewise.checkpoint.format.index import SCALARS_KEY, STATE_PREFIX, Role
 from stagewise.checkpoint.format.keys import CheckpointKeys
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
@@ -42,7 +42,8 @@ def judge(stored_keys: CheckpointKeys, matches: Sequence[Match], strict: bool) -
             f"ranks 0 and {others[0]} opened different checkpoints (rank 0: {stored_keys.stored.store}). "
             "Nothing was loaded. Give all ranks the same path, on storage that they share."
         )
-    if unused := set.intersection(*(match.unused_exclusions for match in matches)):
+    unused = set.intersection(*(match.unused_exclusions for match in matches))
+    if unused and SCALARS_KEY not in stored_keys.extra:  # The keys in that table are not known before it is read.
         logger.warning("exclude names %s, which neither the checkpoint nor the model has.", summarize_names(unused))
     missing = {name for match in matches for name in match.missing}
     mismatched = {name: why for match in matches for name, why in match.mismatched.items()}

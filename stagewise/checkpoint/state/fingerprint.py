@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections import deque
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 import xxhash
 from torch.distributed.tensor import DTensor
 
+from stagewise.checkpoint.format.subclasses.parts import flatten, is_wrapper
 from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_dense
 from stagewise.checkpoint.format.values import is_simple
 
@@ -21,13 +23,38 @@ _BLOCK_WORDS = 1 << 20
 
 def fingerprint(value: Any, all_on_host: bool = True) -> bytes:
     """All copies that are compared must agree on ``all_on_host``, which picks the method for tensors."""
+    if _is_ordinary_tensor(value):
+        return xxhash.xxh3_64_digest(host_bytes(value) if all_on_host else _weighted_sums(value))
+    return _digest(value)
+
+
+def _is_ordinary_tensor(value: Any) -> bool:
+    return is_dense(value) and not isinstance(value, DTensor) and not is_wrapper(value)
+
+
+def _digest(value: Any) -> bytes:
+    """It makes one call for each level of nesting, where a pickler's several would run out of stack."""
     if is_simple(value):
         return xxhash.xxh3_64_digest(repr(value).encode())
-    if is_dense(value):
-        return xxhash.xxh3_64_digest(host_bytes(value) if all_on_host else _weighted_sums(value))
-    stream = io.BytesIO()
-    _ContentPickler(stream).dump(value)
-    return xxhash.xxh3_64_digest(stream.getvalue())
+    digests = []
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            digests.append(_digest(key) + _digest(inner))
+        digests.sort()
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        for inner in value:
+            digests.append(_digest(inner))
+        if isinstance(value, set | frozenset):
+            digests.sort()
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        digests = [repr((value.dtype, value.shape)).encode(), xxhash.xxh3_64_digest(value.tobytes())]
+    elif isinstance(value, torch.Tensor):
+        digests = [repr((value.dtype, value.shape)).encode(), *map(fingerprint, _parts_of(value))]
+    else:
+        stream = io.BytesIO()
+        _ContentPickler(stream).dump(value)
+        digests = [stream.getvalue()]
+    return xxhash.xxh3_64_digest(b"".join([type(value).__name__.encode(), *digests]))
 
 
 class _ContentPickler(pickle.Pickler):
@@ -38,27 +65,22 @@ class _ContentPickler(pickle.Pickler):
         self.fast = True  # No memo.
 
     def persistent_id(self, value: Any) -> bytes | None:
-        digests = _digests(value)
-        return None if digests is None else b"".join([type(value).__name__.encode(), *digests])
+        is_array = isinstance(value, np.ndarray) and not value.dtype.hasobject
+        return _digest(value) if is_array or isinstance(value, Mapping | set | frozenset | torch.Tensor) else None
 
 
-def _digests(value: Any) -> list[bytes] | None:
-    if isinstance(value, Mapping):
-        return sorted(fingerprint(pair) for pair in value.items())
-    if isinstance(value, set | frozenset):
-        return sorted(map(fingerprint, value))
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return [repr((value.dtype, value.shape)).encode(), xxhash.xxh3_64_digest(value.tobytes())]
-    if isinstance(value, torch.Tensor):
-        return [repr((value.dtype, value.shape)).encode(), *map(fingerprint, _dense_parts(value.detach()))]
-    return None
-
-
-def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+@torch.no_grad()
+def _parts_of(tensor: torch.Tensor) -> list[Any]:
+    if isinstance(tensor, DTensor):
+        return [tensor.to_local()]
+    if is_wrapper(tensor):
+        return list(flatten(tensor))
+    if tensor.is_nested:
+        return [list(tensor.unbind())]
     if tensor.is_quantized:
         return [tensor.dequantize()]
     if tensor.layout is torch.strided:
-        return [tensor.to_local() if isinstance(tensor, DTensor) else tensor]
+        return [tensor]
     sparse = tensor.to_sparse_coo().coalesce()
     return [sparse.indices(), sparse.values()]
 

@@ -1,19 +1,21 @@
 """Live models, optimizers and user state, as one flat list of named values."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stagewise.checkpoint.format.index import GROUPS_PREFIX, PER_RANK_KEY, STATE_PREFIX, Role
+from stagewise.checkpoint.format.subclasses.parts import is_wrapper
+from stagewise.checkpoint.state.checkpointable import sharded_like
+from stagewise.checkpoint.state.extra import split_into_entries
 from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers, require_visible_state, state_holder
 from stagewise.errors import ConfigError
+from stagewise.names import summarize_names
 from stagewise.pipeline.wrappers import canonical_names
 
 Models = nn.Module | Sequence[nn.Module]
@@ -56,6 +58,8 @@ class Item(NamedTuple):
     parameter: str = ""
     """For optimizer state, the name of its parameter."""
     frozen: bool = False
+    stored_as: type | None = None
+    """For a plain shard, the tensor subclass that other ranks' shards of the same tensor may be."""
 
 
 class ModelKey(NamedTuple):
@@ -83,6 +87,15 @@ def model_keys(parts: Sequence[nn.Module]) -> list[ModelKey]:
     return keys
 
 
+def require_initialized(keys: Sequence[ModelKey]) -> None:
+    """A lazy module's tensors have no shape before its first forward."""
+    if lazy := [key.name for key in keys if nn.parameter.is_lazy(key.value)]:
+        raise ConfigError(
+            f"{summarize_names(lazy)} of a lazy module, such as LazyLinear, {'has' if len(lazy) == 1 else 'have'} no "
+            "shape yet. Run one forward pass before saving or loading."
+        )
+
+
 def keys_by_parameter(parts: Sequence[nn.Module]) -> dict[int, list[ModelKey]]:
     """Each parameter's names, by its ``id``. A tied one has several."""
     keys: dict[int, list[ModelKey]] = {}
@@ -104,6 +117,7 @@ def collect(
     """Name everything that this rank would save. Nothing is copied."""
     parts, optimizers = as_parts(model), as_optimizers(optimizer)
     keys = model_keys(parts)  # First, as state_dict() makes FSDP put its sharded parameters back.
+    require_initialized(keys)
     parameters = keys_by_parameter(parts)
     stepped = {id(parameter) for each in optimizers for group in each.param_groups for parameter in group["params"]}
     parameter_names = {key.name for names in parameters.values() for key in names}
@@ -117,8 +131,8 @@ def collect(
             items.append(Item(name, Kind.BUFFER if name in buffers else Kind.MODULE_STATE, value, part))
     for number, each in enumerate(optimizers):
         items += _optimizer_items(each, parameters, f"{UNNAMED}{number}")
-    items += _nested_items(Kind.EXTRA, (), _checked("extra", extra))
-    items += _nested_items(Kind.PER_RANK, (PER_RANK_KEY, str(rank)), _checked("per_rank", per_rank))
+    items += _nested_items(Kind.EXTRA, (), extra)
+    items += _nested_items(Kind.PER_RANK, (PER_RANK_KEY, str(rank)), per_rank)
     return items
 
 
@@ -126,6 +140,7 @@ def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKe
     require_visible_state(optimizer)
     state, kind = state_holder(optimizer).state, Kind.OPTIMIZER
     wide = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
+    subclass = _subclass_of_shards(state.values())
     items = []
     for group_number, group in enumerate(optimizer.param_groups):
         settings = {key: value for key, value in group.items() if key not in NOT_HYPERPARAMETERS}
@@ -135,34 +150,41 @@ def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKe
             own = state.get(parameter, {})
             if not all(isinstance(slot, str) for slot in own):
                 raise ConfigError(f"the optimizer state of {keys[0].name} has a key that is no string. Name its slots.")
+            own = {slot: sharded_like(parameter, value) for slot, value in own.items()}
             for name, _, _, part in keys:
-                for prefix, slots in ((STATE_PREFIX, own), (GROUPS_PREFIX, settings)):
-                    items += [Item(f"{prefix}{name}.{s}", kind, value, part, (), name) for s, value in slots.items()]
+                for slot, value in own.items():
+                    stored_as = subclass if subclass and _is_sharded_unevenly(value) else None
+                    items.append(Item(f"{STATE_PREFIX}{name}.{slot}", kind, value, part, (), name, False, stored_as))
+                for setting, value in settings.items():
+                    items.append(Item(f"{GROUPS_PREFIX}{name}.{setting}", kind, value, part, (), name))
     return items
 
 
-def _checked(argument: str, state: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if state is not None and not (isinstance(state, Mapping) and all(isinstance(key, str) for key in state)):
-        raise ConfigError(f"{argument} must be a dict with string keys, such as {{'step': 3}}.")
-    return state or {}
+@torch.no_grad()
+def _subclass_of_shards(states: Iterable[Any]) -> type | None:
+    """torchao quantizes a shard or not by its size, so one rank's may be a subclass and another's plain."""
+    for state in states:
+        for value in state.values() if isinstance(state, dict) else ():
+            if isinstance(value, DTensor) and is_wrapper(value.to_local()):
+                return type(value.to_local())
+    return None
 
 
-def _nested_items(kind: Kind, path: tuple[str, ...], state: Mapping[str, Any]) -> Iterator[Item]:
-    for key, value in state.items():
-        if isinstance(value, Stateful):
-            value = value.state_dict()
-        if _is_level(value):
-            yield from _nested_items(kind, (*path, key), value)
-            continue
+def _is_sharded_unevenly(value: Any) -> bool:
+    if not isinstance(value, DTensor):
+        return False
+    counts = [1] * value.ndim
+    for placement, size in zip(value.placements, value.device_mesh.shape, strict=True):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            counts[dim] *= size
+    return any(length % count for length, count in zip(value.shape, counts, strict=True))
+
+
+def _nested_items(kind: Kind, prefix: tuple[str, ...], state: Mapping[str, Any] | None) -> list[Item]:
+    items = []
+    for path, value in split_into_entries(kind.value, state):
         if kind is Kind.PER_RANK and isinstance(value, DTensor):  # No other rank has the rest under this name.
-            value = value.to_local().detach()
-        yield Item(".".join((*path, key)), kind, value, 0, (*path, key))
-
-
-def _is_level(value: Any) -> bool:
-    """Whether each entry gets a name of its own. It comes back as a ``dict``, so other types are stored as one value.
-
-    A module's ``state_dict()`` is the exception: it may be large, sharded, or spread over the stages.
-    """
-    is_state_dict = type(value) is OrderedDict and any(isinstance(inner, torch.Tensor) for inner in value.values())
-    return (type(value) is dict or is_state_dict) and bool(value) and all(isinstance(key, str) for key in value)
+            with torch.no_grad():
+                value = value.to_local()
+        items.append(Item(".".join(prefix + path), kind, value, 0, prefix + path))
+    return items

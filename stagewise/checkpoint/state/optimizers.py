@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch.optim import Optimizer
 
+from stagewise import _torch
 from stagewise.errors import ConfigError
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -37,10 +38,9 @@ def require_visible_state(optimizer: Optimizer) -> None:
 
 
 def _other_places(optimizer: Optimizer) -> list[str]:
-    attributes = vars(optimizer)
-    inner = {name: value for name, value in attributes.items() if isinstance(value, Optimizer)}
+    inner = {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
     places = [f".{name}" for name, value in inner.items() if value.state is not optimizer.state]
-    if type(optimizer).state_dict is not Optimizer.state_dict or attributes.get("_optimizer_state_dict_post_hooks"):
+    if type(optimizer).state_dict is not Optimizer.state_dict or _torch.has_state_dict_hooks(optimizer):
         own = optimizer.state_dict()
         seen = ("param_groups", "state") if optimizer.state or not own.get("state") else ("param_groups",)
         places += [f"state_dict()[{key!r}]" for key in own if key not in seen]

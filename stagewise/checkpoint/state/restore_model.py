@@ -1,6 +1,5 @@
 """Matching a checkpoint's names to a model's, and putting what was read in place."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +7,18 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from stagewise import _torch
 from stagewise.checkpoint.format.data_file import block_checksums
 from stagewise.checkpoint.format.index import EXTRA_STATE, Entry, Role
 from stagewise.checkpoint.format.keys import CheckpointKeys
+from stagewise.checkpoint.format.subclasses.context import SubclassError
+from stagewise.checkpoint.format.subclasses.entries import is_stored_in_parts, open_subclass
+from stagewise.checkpoint.format.subclasses.parts import is_wrapper
 from stagewise.checkpoint.format.tensor_bytes import is_dense
-from stagewise.checkpoint.state.items import ModelKey, buffer_names
+from stagewise.checkpoint.state.checkpointable import global_shape
+from stagewise.checkpoint.state.items import ModelKey, buffer_names, require_initialized
+from stagewise.checkpoint.state.restore_subclass import SubclassRestore
+from stagewise.checkpoint.state.subclasses import local_tensor, reads_as_its_inner_tensor
 from stagewise.errors import ConfigError
 from stagewise.pipeline.emptied_buffers import restore_computed_buffers
 from stagewise.pipeline.layout import Layout
@@ -24,6 +30,7 @@ class ModelRestore:
     def __init__(
         self, parts: Sequence[nn.Module], keys: Sequence[ModelKey], stored_keys: CheckpointKeys, layout: Layout | None
     ) -> None:
+        require_initialized(keys)
         self._parts = parts
         self._stored_keys = stored_keys
         self.tied = tied_names(keys, layout)
@@ -31,6 +38,8 @@ class ModelRestore:
         """Each tensor to fill, with its name in the checkpoint."""
         self._replaced: list[tuple[ModelKey, Any]] = []
         """Each other key, with the value that was read for it."""
+        self._subclasses: dict[int, SubclassRestore] = {}
+        self._subclass_keys: list[ModelKey] = []
         self.missing: list[str] = []
         self.mismatched: dict[str, str] = {}
         self.cast: list[str] = []
@@ -47,19 +56,27 @@ class ModelRestore:
 
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         """The live tensors to fill, each once."""
-        return list({id(key.value): (source, key.value) for key, source in self._in_place}.values())
+        targets = [(source, key.value) for key, source in self._in_place]
+        for subclass in self._subclasses.values():
+            targets += subclass.in_place
+        return list({id(tensor): (source, tensor) for source, tensor in targets}.values())
 
     def apply(self) -> None:
         """Parameters and buffers were filled in place. The module is called if it has more to do than copy them."""
+        for subclass in self._subclasses.values():
+            subclass.apply()
         for index, part in enumerate(self._parts):
             filled = {key.raw_name: key.value for key, _ in self._in_place if key.part == index}
+            if subclasses := [key for key in self._subclass_keys if key.part == index]:
+                # One that the module holds is not handed to it again: its copy_ may quantize once more.
+                held = {id(tensor) for tensor in (*part.parameters(), *part.buffers())}
+                filled |= {key.raw_name: key.value for key in subclasses if id(key.value) not in held}
             replaced = {key.raw_name: value for key, value in self._replaced if key.part == index}
             others = {id(tensor) for tensor in filled.values() if not isinstance(tensor, nn.Parameter)}
             computed = others and not others <= set(map(id, part.buffers()))
-            if replaced or computed or any(map(_loads_itself, part.modules())):
-                state = OrderedDict(filled | replaced)
+            if replaced or computed or any(map(_torch.customizes_loading, part.modules())):
                 # Without their versions, modules would convert what they take for an older one's state.
-                state._metadata = getattr(part.state_dict(), "_metadata", None)  # type: ignore[attr-defined]
+                state = _torch.with_module_versions(filled | replaced, part)
                 part.load_state_dict(state, strict=False)
         restore_computed_buffers(self._parts)  # Last, as a hook may just have computed one from the weights.
 
@@ -85,6 +102,13 @@ class ModelRestore:
 
     def _match_tensor(self, key: ModelKey, source: str, tie: list[str]) -> None:
         entry = self._stored_keys.entries.get(source) or Entry(Role.MODEL, None, (), ())
+        if is_wrapper(local_tensor(key.value)) or is_stored_in_parts(self._stored_keys.entries, source):
+            try:
+                if self._match_subclass(key, source, entry, tie):
+                    return
+            except SubclassError as error:
+                self.mismatched[key.name] = str(error)
+                return
         if id(key.value) in self._placeholders and entry.dtype == key.value.dtype and entry.shape != key.value.shape:
             self._replaced.append((key, self._stored_keys.stored.read(source)))
         elif problem := mismatch(entry, key.value):
@@ -95,6 +119,30 @@ class ModelRestore:
             self._in_place.append((key, source))
             if entry.dtype != key.value.dtype:
                 self.cast.append(key.name)
+
+    def _match_subclass(self, key: ModelKey, source: str, entry: Entry, tie: list[str]) -> bool:
+        """False if both sides are plain values after all, and so are loaded like any other."""
+        stored, local = self._stored_keys.stored, local_tensor(key.value)
+        saved = open_subclass(stored, source)
+        if saved and not is_wrapper(local):
+            kind = saved.class_name.rpartition(".")[2]
+            raise SubclassError(f"a plain tensor here, a {kind} in the checkpoint. Quantize first, then load")
+        can_flatten = hasattr(local, "__tensor_flatten__")
+        if not saved and (mismatch(entry, key.value) or not can_flatten or reads_as_its_inner_tensor(local)):
+            return False
+        if tie and self._differ(source, tie[0]):
+            raise SubclassError(f"tied to {tie[0]} here, and different from it in the checkpoint")
+        if id(key.value) not in self._subclasses:
+            restore = SubclassRestore(stored, source, key.value)
+            if saved:
+                restore.match_subclass(saved)
+            else:
+                restore.match_plain()
+            self._subclasses[id(key.value)] = restore
+        self._subclass_keys.append(key)
+        if not saved:
+            self.cast.append(key.name)
+        return True
 
     def _match_value(self, key: ModelKey, value: Any) -> None:
         """A module decides for itself what its extra state may be. A sparse buffer has a shape to keep."""
@@ -110,7 +158,11 @@ class ModelRestore:
     def _differ(self, name: str, other: str) -> bool:
         """Whether two names of a tie have different values, so that one would be lost or the copies would drift."""
         stored = self._stored_keys.stored
-        one, two = stored.contents.entries[name], stored.contents.entries[other]
+        entries = stored.contents.entries
+        if name != other and is_stored_in_parts(entries, name):
+            pairs = [(part, other + part.removeprefix(name)) for part in self._stored_keys.model[name]]
+            return any(b not in entries or (entries[a].dtype and self._differ(a, b)) for a, b in pairs)
+        one, two = entries[name], entries[other]
         if one.chunks == two.chunks or any(name in tie and other in tie for tie in stored.contents.ties):
             return False
         if (one.dtype, one.shape) != (two.dtype, two.shape):
@@ -134,21 +186,16 @@ def mismatch(entry: Entry, value: Any) -> str | None:
         return None
     if entry.dtype is None:
         return "a tensor here, and none in the checkpoint"
-    if entry.shape != value.shape:
-        return f"{list(value.shape)} here, {list(entry.shape)} in the checkpoint"
+    if entry.shape != global_shape(value):
+        return f"{list(global_shape(value))} here, {list(entry.shape)} in the checkpoint"
     if entry.dtype != value.dtype and not (entry.dtype.is_floating_point and value.dtype.is_floating_point):
         return f"{value.dtype} here, {entry.dtype} in the checkpoint"
     return None
 
 
-def _loads_itself(module: nn.Module) -> bool:
-    overrides = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-    return overrides or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
-
-
 def _placeholders(parts: Sequence[nn.Module]) -> set[int]:
     """The ``id`` of each buffer that its module may resize at a load, as quantization's observers do."""
-    owners = (module for part in parts for module in part.modules() if _loads_itself(module))
+    owners = (module for part in parts for module in part.modules() if _torch.customizes_loading(module))
     buffers = (buffer for owner in owners for buffer in owner.buffers(recurse=False))
     return {id(buffer) for buffer in buffers if type(buffer) is torch.Tensor and buffer.numel() <= 1}
 

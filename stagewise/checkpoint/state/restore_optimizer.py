@@ -14,15 +14,21 @@ from torch import nn, optim
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import empty as empty_dtensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from stagewise import _torch
 from stagewise.checkpoint.format.index import STATE_PREFIX, Entry
 from stagewise.checkpoint.format.keys import CheckpointKeys
+from stagewise.checkpoint.format.subclasses.context import SubclassError, class_name
+from stagewise.checkpoint.format.subclasses.entries import StoredSubclass, is_stored_in_parts, open_subclass
+from stagewise.checkpoint.format.subclasses.parts import copy_to, flatten, is_wrapper
 from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.format.values import is_simple
+from stagewise.checkpoint.state.checkpointable import global_shape, is_checkpointable, sharded_like
 from stagewise.checkpoint.state.fingerprint import fingerprint
 from stagewise.checkpoint.state.items import NOT_HYPERPARAMETERS, OPTIMIZER_WIDE, keys_by_parameter
 from stagewise.checkpoint.state.optimizers import require_visible_state, state_holder
+from stagewise.checkpoint.state.shards import box_of
+from stagewise.checkpoint.state.subclasses import local_tensor
 from stagewise.errors import ConfigError
 from stagewise.names import summarize_names
 
@@ -38,6 +44,20 @@ _TELLING_SLOT: dict[type, str] = {
     optim.NAdam: "mu_product",
 }
 """For the algorithms whose settings do not tell them apart."""
+
+
+class _SubclassState:
+    """A slot that is a tensor subclass. It waits in host memory, so that the device never holds old and new state."""
+
+    def __init__(self, saved: StoredSubclass, name: str, parameter: torch.Tensor) -> None:
+        self._is_sharded = saved.shape == parameter.shape
+        box = box_of(name, parameter) if self._is_sharded else ((0,) * len(saved.shape), saved.shape)
+        local = saved.read(box) if all(box[1]) else torch.empty(box[1], dtype=saved.dtype, device="cpu")
+        self._parts = flatten(copy_to(flatten(local), torch.device("cpu")))  # A slice holds on to its whole shard.
+
+    def build(self, parameter: torch.Tensor) -> torch.Tensor:
+        local = copy_to(self._parts, parameter.device)
+        return _placed_like(parameter, local) if self._is_sharded else local
 
 
 class OptimizerRestore:
@@ -57,6 +77,9 @@ class OptimizerRestore:
         self._groups: list[tuple[Optimizer, dict[str, Any], list[tuple[torch.Tensor, str]]]] = []
         self._states: list[tuple[Optimizer, torch.Tensor, dict[str, Any]]] = []
         self._new_settings: list[tuple[Optimizer, dict[str, Any], dict[str, Any]]] = []
+        self._subclasses: dict[tuple[int, str], _SubclassState] = {}
+        """By parameter ``id`` and slot."""
+        self._stepped_here: set[int] = set()
         self.fresh: list[str] = []
         """Parameters that no optimizer trained when the checkpoint was saved."""
         self.mismatched: dict[str, str] = {}
@@ -66,39 +89,47 @@ class OptimizerRestore:
         for optimizer in optimizers:
             require_visible_state(optimizer)
             holder = state_holder(optimizer)
+            self._stepped_here.update(id(parameter) for group in holder.param_groups for parameter in group["params"])
             for group in optimizer.param_groups:
-                if any(id(parameter) not in keys for parameter in group["params"]):
-                    raise ConfigError(
-                        "the optimizer has parameters that the model does not, so their state cannot be found. "
-                        "Pass every module that it trains, and build it after splitting, sharding and materialize()."
-                    )
-                named = [(parameter, keys[id(parameter)][0].name) for parameter in group["params"]]
-                found = [(p, self._source(holder, name)) for p, name in named if name not in unloaded]
-                self._groups.append((holder, group, [(p, source) for p, source in found if source is not None]))
+                members = []
+                for parameter in group["params"]:
+                    if id(parameter) not in keys:
+                        raise ConfigError(
+                            "the optimizer has parameters that the model does not, so their state cannot be found. "
+                            "Pass all modules that it trains, and build it after splitting, sharding and materialize()."
+                        )
+                    name = keys[id(parameter)][0].name
+                    source = None if name in unloaded else self._source(holder, name)
+                    if source is not None and self._match_subclasses(holder, parameter, name, source):
+                        members.append((parameter, source))
+                self._groups.append((holder, group, members))
 
     def read_values(self) -> list[tuple[str, torch.Tensor]]:
         """Read all that is no tensor, and return the tensors still to fill."""
         entries, tensors = self._stored_keys.entries, []
         for holder, group, members in self._groups:
-            stepped_here = {id(parameter) for own in holder.param_groups for parameter in own["params"]}
-            for parameter, source in (member for member in members if id(member[0]) in stepped_here):
-                state, live, weight = (
-                    {},
-                    holder.state.get(parameter, {}),
-                    entries.get(self._stored_keys.prefix + source),
-                )
+            for parameter, source in members:
+                if id(parameter) not in self._stepped_here:
+                    continue
+                state: dict[str, Any] = {}
+                live, weight = holder.state.get(parameter, {}), entries.get(self._stored_keys.prefix + source)
                 for slot, name in self._stored_keys.slots.get(source, {}).items():
-                    if entries[name].dtype is None:
+                    if (id(parameter), slot) in self._subclasses:
+                        state[slot] = self._subclasses[id(parameter), slot]
+                    elif entries[name].dtype is None:
                         state[slot] = _on_device(self._read(name), parameter.device)
                     else:
                         state[slot] = _tensor_for(entries[name], weight, slot, live.get(slot), parameter, group)
-                        tensors.append((name, state[slot]))
+                        tensors.append((name, sharded_like(parameter, state[slot])))
                 self._states.append((holder, parameter, state))
             self._new_settings.append((holder, group, self._group_settings([source for _, source in members])))
         return tensors
 
     def apply(self) -> None:
         for holder, parameter, state in self._states:
+            for slot, value in state.items():
+                if isinstance(value, _SubclassState):
+                    state[slot] = value.build(parameter)
             if state:
                 holder.state[parameter] = state
             else:
@@ -130,6 +161,27 @@ class OptimizerRestore:
             )
         return None if theirs else source
 
+    def _match_subclasses(self, holder: Optimizer, parameter: torch.Tensor, name: str, source: str) -> bool:
+        """Read the parameter's slots that are tensor subclasses now, since that shows whether they fit."""
+        stored_keys, is_torchs = self._stored_keys, type(holder).__module__.startswith("torch.optim.")
+        if id(parameter) not in self._stepped_here:
+            return True
+        for slot, key in stored_keys.slots.get(source, {}).items():
+            if not is_stored_in_parts(stored_keys.entries, key) and (is_torchs or not stored_keys.foreign):
+                continue
+            if not (saved := open_subclass(stored_keys.stored, key)):
+                continue
+            at_hand = parameter, holder.state.get(parameter, {}).get(slot)
+            try:
+                if is_torchs and saved.class_name not in [class_name(type(local_tensor(each))) for each in at_hand]:
+                    raise SubclassError(f"{type(holder).__name__} steps with plain tensors")
+                self._subclasses[id(parameter), slot] = _SubclassState(saved, key, parameter)
+            except SubclassError as error:
+                kind = saved.class_name.rpartition(".")[2]
+                self.mismatched[STATE_PREFIX + name] = f"its {slot} is a {kind} in the checkpoint, and {error}"
+                return False
+        return True
+
     def _group_settings(self, sources: list[str]) -> dict[str, Any]:
         places: dict[str, dict[object, str]] = {}
         for source in sources:
@@ -137,7 +189,7 @@ class OptimizerRestore:
                 if key not in _NOT_RESTORED:
                     places.setdefault(key, {})[self._stored_keys.entries[name].chunks] = name
         found = {key: [self._read(name) for name in names.values()] for key, names in places.items()}
-        if split := [key for key, values in found.items() if len(set(map(fingerprint, values))) > 1]:
+        if split := [key for key, values in found.items() if len(values) > 1 and _differ(values)]:
             logger.warning(
                 "%s share a parameter group now, but were saved with different %s. The group keeps its own.",
                 summarize_names(filter(None, sources)),
@@ -154,8 +206,20 @@ class OptimizerRestore:
         return value if is_simple(value) else copy.deepcopy(value)
 
 
+def _differ(values: list[Any]) -> bool:
+    return len(set(map(fingerprint, values))) > 1
+
+
+def _placed_like(parameter: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    if not isinstance(parameter, DTensor):
+        return local
+    mesh, placements = parameter.device_mesh, parameter.placements
+    sharded = DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+    return sharded.to(parameter.device)  # Under CPU offload, from_local has moved it to the mesh's device.
+
+
 def _on_device(value: Any, device: torch.device) -> Any:
-    return value if device.type == "cpu" else tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+    return value if device.type == "cpu" else _torch.tree_map_only(torch.Tensor, lambda t: t.to(device), value)
 
 
 def _tensor_for(
@@ -165,13 +229,17 @@ def _tensor_for(
     like_weight = slot != "step" and (bool(entry.shape) or not parameter.shape)
     # State that had its weight's dtype keeps having it. State that was kept wider or narrower stays as it was.
     dtype = parameter.dtype if like_weight and weight and entry.dtype == weight.dtype else entry.dtype
-    if is_dense(live) and live.shape == entry.shape and live.dtype in (dtype, entry.dtype):
+    fits = is_dense(live) and live.shape == entry.shape and live.dtype in (dtype, entry.dtype)
+    if fits and not is_wrapper(local_tensor(live)):
         return live
     if slot == "step":
         on_device = group.get("fused") or group.get("capturable")
         return torch.empty(entry.shape, dtype=dtype, device=parameter.device if on_device else "cpu")
-    if entry.shape == parameter.shape:
-        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    if entry.shape == global_shape(parameter):
+        if is_wrapper(local := local_tensor(parameter)):  # Its empty_like would be quantized too.
+            return _placed_like(parameter, torch.empty(local.shape, dtype=dtype, device=local.device))
+        build = torch.zeros_like if is_checkpointable(parameter) else torch.empty_like  # Padding is not read.
+        return build(parameter, dtype=dtype, requires_grad=False)
     if isinstance(parameter, DTensor) and entry.shape:
         return empty_dtensor(*entry.shape, dtype=dtype, device_mesh=parameter.device_mesh)
     return torch.empty(entry.shape, dtype=dtype, device=parameter.device)

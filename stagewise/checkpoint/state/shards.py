@@ -1,7 +1,7 @@
 """What a rank holds, as plain data that is cheap to send and to compare."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +10,11 @@ from torch.distributed.checkpoint.default_planner import create_default_local_sa
 from torch.distributed.checkpoint.utils import find_state_dict_object
 from torch.distributed.tensor import DTensor
 
-from stagewise.checkpoint.format.index import Shape
+from stagewise.checkpoint.format.index import Box, Shape
 from stagewise.checkpoint.format.tensor_bytes import is_dense
+from stagewise.checkpoint.state.checkpointable import annotated_shards, global_shape, is_checkpointable
 from stagewise.checkpoint.state.items import MODEL_KINDS, Item, Kind
+from stagewise.checkpoint.state.subclasses import items_of_parts, local_tensor, must_be_taken_apart
 from stagewise.errors import ConfigError
 
 
@@ -47,12 +49,12 @@ class LocalShard(NamedTuple):
 
 @torch.no_grad()
 def local_shards(items: Iterable[Item]) -> list[LocalShard]:
-    """Cut items into the shards that this rank holds."""
+    """Cut items into the shards that this rank holds. A tensor subclass gives those of its parts."""
     shards = []
     first_name: dict[int, str] = {}
     known_offsets: dict[object, list[Shape]] = {}
-    for item in items:
-        name, kind, value, part, path, parameter, _ = item
+    for item in _plain_items(items):
+        name, kind, value, part, path, parameter, _, _ = item
         if not is_dense(value):
             shards.append(LocalShard(ShardInfo(name, kind, part, None, (), (), (), parameter, path), value, item))
             continue
@@ -63,7 +65,7 @@ def local_shards(items: Iterable[Item]) -> list[LocalShard]:
         for offsets, local in shards_of(name, value, known_offsets):
             if local.is_meta:
                 raise ConfigError(f"{name} is on the meta device and has no values. Call materialize(), then fill it.")
-            box = tuple(value.shape), offsets, tuple(local.shape)
+            box = global_shape(value), offsets, tuple(local.shape)
             info = ShardInfo(name, kind, part, value.dtype, *box, parameter, path, local.is_cpu, twin_of)
             shards.append(LocalShard(info, local, item))
     return shards
@@ -71,6 +73,8 @@ def local_shards(items: Iterable[Item]) -> list[LocalShard]:
 
 def shards_of(name: str, tensor: torch.Tensor, known: dict[object, list[Shape]]) -> list[tuple[Shape, torch.Tensor]]:
     """Working out where a shard lies is slow, so ``known`` keeps the answer for tensors that are sharded alike."""
+    if is_checkpointable(tensor):
+        return annotated_shards(tensor)
     if type(tensor) in (torch.Tensor, nn.Parameter):
         return [((0,) * tensor.ndim, tensor)]
     if not isinstance(tensor, DTensor):
@@ -84,6 +88,22 @@ def shards_of(name: str, tensor: torch.Tensor, known: dict[object, list[Shape]])
     if sharding not in known:
         known[sharding] = [offsets for offsets, _ in _shards_as_dcp_sees_them(tensor)]
     return [(offsets, local) for offsets in known[sharding]]
+
+
+@torch.no_grad()
+def box_of(name: str, tensor: torch.Tensor) -> Box:
+    """Where this rank's one shard of a tensor lies."""
+    offsets = shards_of(name, tensor, {})[0][0] if isinstance(tensor, DTensor) else (0,) * tensor.ndim
+    return offsets, tuple(local_tensor(tensor).shape)
+
+
+def _plain_items(items: Iterable[Item]) -> Iterator[Item]:
+    for item in items:
+        is_special = isinstance(item.value, torch.Tensor) and type(item.value) not in (torch.Tensor, nn.Parameter)
+        if is_special and must_be_taken_apart(item):
+            yield from items_of_parts(item, box_of(item.name, item.value))
+        else:
+            yield item
 
 
 def _shards_as_dcp_sees_them(tensor: torch.Tensor) -> list[tuple[Shape, torch.Tensor]]:

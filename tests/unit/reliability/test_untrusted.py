@@ -87,8 +87,11 @@ def test_code_in_a_value_is_not_run(tmp_path, model):
         Call(np.dtype, "O8", False, True),
         Call(np.dtype, "f8", False, True, state=(3, "<", None, None, None, -1, -1, 63)),
         Call(np.dtype, "f8", False, True, state=(3, "<", None, ("a",), {"a": (np.dtype("f8"), 64)}, -1, -1, 0)),
+        Call(np.dtype, [("a", "O")]),
+        Call(np.dtype, "<M8[s]", state=(4, "<", None, None, None, -1, -1, 63, (None, (b"s", 1, 1, 1)))),
+        Call(np.random.PCG64().__reduce__()[0], np.random.MT19937, state={"state": {"key": [1] * 624, "pos": -9}}),
     ],
-    ids=["pointers from bytes", "object type", "forged flags", "field out of bounds"],
+    ids=["pointers", "object type", "forged flags", "field out of bounds", "object field", "time flags", "position"],
 )
 def test_numpy_objects_that_reach_raw_memory_are_refused(value):
     with pytest.raises(UnsupportedCheckpointError, match="NumPy"):
