@@ -37,3 +37,11 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
       - run: .venv/bin/python scripts/benchmark_memory.py | tee -a "$GITHUB_STEP_SUMMARY"
+
+  random-state:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: .venv/bin/python scripts/sweep_state.py --cases 2000 | tee -a "$GITHUB_STEP_SUMMARY"
