@@ -17,6 +17,7 @@ from stagewise.names import fold_numbers
 
 T = TypeVar("T")
 
+_UNUSED_TAG = 2**31 - 1
 _gloo_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
@@ -87,7 +88,7 @@ class Collectives:
         if self.size == 1:
             return number
         shared = torch.tensor([int(number)], device="cpu")
-        with lost_contact_as_error():
+        with lost_contact_as_error(self):
             dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.group)
         return int(shared)
 
@@ -96,7 +97,7 @@ class Collectives:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_coordinator else []
-        with lost_contact_as_error():
+        with lost_contact_as_error(self):
             dist.gather_object(value, values or None, group=self.group, group_dst=0)
         return values
 
@@ -108,7 +109,7 @@ class Collectives:
         """The coordinator's value."""
         values = [value]
         if self.size > 1:
-            with lost_contact_as_error():
+            with lost_contact_as_error(self):
                 dist.broadcast_object_list(values, group=self.group, group_src=0)
         return values[0]
 
@@ -117,7 +118,7 @@ class Collectives:
         if self.size == 1:
             return values[0]
         received: list[Any] = [None]
-        with lost_contact_as_error():
+        with lost_contact_as_error(self):
             dist.scatter_object_list(
                 received, list(values) if self.is_coordinator else None, group=self.group, group_src=0
             )
@@ -156,12 +157,15 @@ class Collectives:
 
 
 @contextlib.contextmanager
-def calling_dcp(world_size: int) -> Iterator[None]:
-    """Turn DCP's report of failed ranks, which is not even an ``Exception``, into the error that caused it."""
+def calling_dcp(collectives: Collectives | None) -> Iterator[None]:
+    """Turn DCP's report of failed ranks, which is not even an ``Exception``, into the error that caused it.
+
+    ``collectives`` is ``None`` where each rank calls DCP by itself.
+    """
     # Working alone is no accident here. A context would do, but catch_warnings is not safe across threads.
     warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
     try:
-        with lost_contact_as_error():
+        with lost_contact_as_error(collectives):
             yield
     except CheckpointException as report:
         failures = {rank: error for rank, (error, _) in report.failures.items()}
@@ -171,7 +175,7 @@ def calling_dcp(world_size: int) -> Iterator[None]:
         error, stack = report.failures[rank]
         lines = [*traceback.format_list(stack), *traceback.format_exception_only(error)]
         cause = RankTraceback(f"rank {rank} failed in DCP:\nTraceback (most recent call last):\n{''.join(lines)}")
-        raise _one_error(failures, world_size) from cause
+        raise _one_error(failures, collectives.size if collectives else 1) from cause
 
 
 def _world_on_gloo() -> dist.ProcessGroup | None:
@@ -192,15 +196,32 @@ def _one_error(failures: Mapping[int, BaseException], size: int) -> StagewiseErr
 
 
 @contextlib.contextmanager
-def lost_contact_as_error() -> Iterator[None]:
+def lost_contact_as_error(collectives: Collectives | None = None) -> Iterator[None]:
     """Process groups report a dead or late peer as a bare ``RuntimeError``."""
     try:
         yield
     except RuntimeError as error:
+        if collectives and collectives.size > 1:
+            _disconnect(collectives)
         raise LostRankError(
             "lost contact with another rank: it died, or did not make the same call in time. "
             f"Committed checkpoints are intact; launch again to resume. ({str(error).splitlines()[0]})"
         ) from error
+
+
+def _disconnect(collectives: Collectives) -> None:
+    """Only a dead rank's neighbours notice it, and the others would wait for those until the timeout.
+
+    gloo ignores ``abort()``, but closes all of a rank's connections when one of its receives times out.
+    """
+    with contextlib.suppress(RuntimeError, ValueError):  # The group may be destroyed by now.
+        if "cpu:gloo" not in dist.get_backend_config(collectives.group):
+            return
+        for peer in set(range(collectives.size)) - {collectives.rank}:
+            with contextlib.suppress(RuntimeError):
+                nothing = torch.empty(1, device="cpu")
+                if work := dist.irecv(nothing, group=collectives.group, group_src=peer, tag=_UNUSED_TAG):
+                    work.wait(timedelta(milliseconds=1))
 
 
 def _as_ours(error: BaseException) -> StagewiseError:

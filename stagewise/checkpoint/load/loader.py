@@ -166,7 +166,7 @@ class _Restore:
         tensors = ([] if Role.MODEL in self._exclude.roles else self._model.tensors()) + self._optimizer.read_values()
         by_name = dict(tensors)
         planner = MatchedTensorsPlanner([(name, tensor) for name, tensor in tensors if by_name[name] is not tensor])
-        with calling_dcp(1):  # Each rank reads by itself, so no plan is sent.
+        with calling_dcp(None):  # Each rank reads by itself, so no plan is sent.
             dcp.load(
                 nest(by_name), storage_reader=SelectedTensorsReader(stored, by_name), planner=planner, no_dist=True
             )

@@ -136,9 +136,9 @@ class _FileLock:
 
     def _no_access(self) -> StorageError:
         return StorageError(
-            f"this user may not lock {self._store}: the folder, or the {LOCK_FILE} in it, is another user's or is "
-            "read-only. Give this job a folder of its own, or only resume from this one (read_only=True, or "
-            "checkpoint.load_only). To take a run over, have its owner make it writable for you."
+            f"cannot lock {self._store}: Permission denied. Check the folder's permissions: it, or the {LOCK_FILE} in "
+            "it, is read-only or another user's. Have its owner make it writable for you, give this job a folder of "
+            "its own, or only resume from this one (read_only=True, or checkpoint.load_only)."
         )
 
     def _is_in_place(self, file: io.FileIO) -> bool:

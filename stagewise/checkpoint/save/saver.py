@@ -98,7 +98,7 @@ class Saver:
         frozen = self._frozen if link_frozen and self._frozen and self._frozen.is_of_same_run(store) else None
         writer = AuditedWriter(store, self._auditor.plan, contents, frozen_names, frozen)
         try:
-            with calling_dcp(self._collectives.size):
+            with calling_dcp(self._collectives):
                 metadata = dcp.save(
                     _state_dict(state),
                     storage_writer=writer,

@@ -17,7 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import stagewise
 from stagewise import CorruptCheckpointError, StagewiseError, StorageError
-from stagewise.checkpoint.run.retention import Retention
+from stagewise.checkpoint.run.locked_folder import LockedFolder
 from stagewise.checkpoint.storage import visibility
 from tests.integration.faults.jobs import assert_all_raised, before, own_stage, resume, save_steps
 from tests.unit.reliability.runs import DAMAGES, Run, damage, tree, visible
@@ -72,7 +72,7 @@ def save_to_forbidden_folder(folder, from_the_start):
 
     run, user = own_stage(), os.geteuid()
     run.save_steps(folder, 1)
-    before(Retention, "open" if from_the_start else "before_save", forbid)
+    before(LockedFolder, "open" if from_the_start else "before_write", forbid)
     try:
         run.save_steps(folder, 2)
     finally:

@@ -64,7 +64,7 @@ def train_until_the_save_fails(folder, fault):
     ("fault", "kind", "text"),
     [
         ("write", StorageError, "No space left"),
-        ("state", StagewiseError, "cannot pickle"),
+        ("state", ConfigError, "lock holds"),
         ("step", ConfigError, "the same step"),
         ("callback", StagewiseError, "No space left"),
     ],
