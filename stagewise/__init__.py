@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from stagewise.errors import (
     CheckpointNotFoundError,
+    CheckpointRemovedError,
     ConfigError,
     CorruptCheckpointError,
     FolderInUseError,
@@ -58,6 +59,7 @@ __all__ = [
     "AtomicStorageWriter",
     "AuditedSavePlanner",
     "CheckpointNotFoundError",
+    "CheckpointRemovedError",
     "Checkpointer",
     "ConfigError",
     "CorruptCheckpointError",

@@ -2,6 +2,7 @@
 
 __all__ = [
     "CheckpointNotFoundError",
+    "CheckpointRemovedError",
     "ConfigError",
     "CorruptCheckpointError",
     "FolderInUseError",
@@ -38,6 +39,10 @@ class IncompleteCheckpointError(StagewiseError):
 
 class CheckpointNotFoundError(IncompleteCheckpointError):
     """The path holds no committed checkpoint."""
+
+
+class CheckpointRemovedError(CheckpointNotFoundError):
+    """The checkpoint was deleted or replaced while it was read, as by a running job's retention. It was not damaged."""
 
 
 class CorruptCheckpointError(StagewiseError):

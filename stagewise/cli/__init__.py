@@ -8,11 +8,13 @@ from typing import NoReturn
 import typer
 
 from stagewise.cli import diff, export, import_model, inspect, plan, repair, verify
+from stagewise.cli.terminal import STORAGE_FAILURE, say, text
 
 app = typer.Typer(
     name="stagewise",
     help="Inspect, verify, repair and convert PyTorch distributed checkpoints, with no GPU and no process group.\n\n"
-    "Paths may be fsspec URLs. The exit status is 0 when all is well, 1 on a finding and 2 on wrong use.",
+    "Paths may be fsspec URLs. The exit status is 0 when all is well, 1 on a finding or a failure of storage, "
+    "and 2 on wrong use.",
     epilog="\b\nExamples:\n"
     "  stagewise inspect outputs/checkpoint\n"
     "  stagewise verify outputs/checkpoint/step-100 --against config.json\n"
@@ -39,5 +41,20 @@ app.command(
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # The work is I/O and single passes over small slabs, which torch's spinning threads only slow down.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    app(args=arguments, prog_name="stagewise")
+    try:
+        app(args=arguments, prog_name="stagewise")
+    except OSError as error:  # Such as a full disk under the report itself.
+        say(text("error:", "bold red"), str(error), stderr=True)
+        sys.exit(STORAGE_FAILURE)
+    finally:
+        _drop_unwritable_output()
     sys.exit(0)
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes once more as it ends, and a failure then would make the status 120."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())

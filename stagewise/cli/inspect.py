@@ -85,16 +85,18 @@ def show_run(run: "RunOverview") -> None:
             text(row.health, "green" if row.health == "ok" else "red"),
             "" if row.bytes is None else format_bytes(row.bytes),
             ", ".join(row.state),
-            text("<- resume", "bold") if row.step == run.resume else row.problem,
+            text(f"<- resume {row.problem}", "bold") if row.step == run.resume else row.problem,
         )
         for row in run.steps
     ]
     table([">step", "health", ">size", "state", ""], rows)
+    for name, content in run.not_steps.items():
+        say(f"No checkpoint in {name}, only {content}.")
     if run.set_aside:
         say("Set aside:", ", ".join(run.set_aside))
     if run.resume is not None:
         say(f"A resume would take step {run.resume}. Tensors were not read: `stagewise verify` finds changed bytes.")
-    elif all(row.health == "unfinished" for row in run.steps):
+    elif not run.not_steps and all(row.health == "unfinished" for row in run.steps):
         say("No step is committed, so the job would start from scratch.")
     else:
         say("A resume would stop with an error.")

@@ -17,10 +17,10 @@ from rich.text import Text
 from stagewise import errors
 from stagewise.names import printable
 
-FINDING, WRONG_USE = 1, 2
+FINDING = STORAGE_FAILURE = 1
+WRONG_USE = 2
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
-_FINDINGS = (errors.CorruptCheckpointError, errors.IncompleteCheckpointError, errors.KeyCollisionError)
 _PIPE_WIDTH = 100_000
 
 
@@ -53,6 +53,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with screen.capture() as captured:
         screen.print(grid)
     sys.stdout.writelines(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+    sys.stdout.flush()
 
 
 def bar(shares: Sequence[tuple[int, str]], largest: int, width: int = 24) -> Text:
@@ -63,7 +64,7 @@ def bar(shares: Sequence[tuple[int, str]], largest: int, width: int = 24) -> Tex
 
 
 def print_json(result: object) -> None:
-    print(json.dumps(_plain(result), indent=2, allow_nan=False))
+    print(json.dumps(_plain(result), indent=2, allow_nan=False), flush=True)
 
 
 @contextlib.contextmanager
@@ -88,13 +89,23 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 def errors_as_one_line(as_json: bool) -> Iterator[None]:
     try:
         yield
-    except errors.StagewiseError as error:
+    except BrokenPipeError:
+        raise  # The reader of a pipe has seen enough, and typer ends quietly.
+    except (errors.StagewiseError, OSError) as error:
         message = " ".join(line.strip() for line in str(error).splitlines())
         if as_json:
             print_json({"error": type(error).__name__, "message": message})
         say(text("error:", "bold red"), message, stderr=True)
-        finding = isinstance(error, _FINDINGS) and not isinstance(error, errors.CheckpointNotFoundError)
-        raise typer.Exit(FINDING if finding else WRONG_USE) from None
+        raise typer.Exit(_exit_status(error)) from None
+
+
+def _exit_status(error: Exception) -> int:
+    if isinstance(error, errors.StorageError | errors.CheckpointRemovedError | OSError):
+        return STORAGE_FAILURE
+    if isinstance(error, errors.CheckpointNotFoundError):
+        return WRONG_USE
+    findings = errors.CorruptCheckpointError, errors.IncompleteCheckpointError, errors.KeyCollisionError
+    return FINDING if isinstance(error, findings) else WRONG_USE
 
 
 def _plain(value: Any) -> Any:

@@ -10,6 +10,8 @@ from stagewise.cli.terminal import FINDING, AsJson, errors_as_one_line, print_js
 from stagewise.names import format_bytes
 
 if TYPE_CHECKING:
+    from stagewise.checkpoint.run.step_folders import RunFolder
+    from stagewise.tools.reference_model import ReferenceModel
     from stagewise.tools.verify import Verification
 
 
@@ -27,21 +29,49 @@ def verify(path: CheckpointOrRun, against: Against = None, as_json: AsJson = Fal
     from stagewise.tools.paths import find_run
     from stagewise.tools.verify import verify_checkpoint
 
-    results = []
     with errors_as_one_line(as_json):
         run, reference = find_run(path), read_reference(against)
-        steps = [run.step(step) for step in run.steps() or run.step_folders()] if run else [path]
-        for step in steps:
+        if run:
+            ok = _verify_run(run, reference, as_json)
+        else:
             with progress_bar("Verifying") as progress:
-                results.append(verify_checkpoint(step, reference, progress))
-            if not as_json:
-                if len(results) > 1:
-                    say()
-                show_verification(results[-1])
+                result = verify_checkpoint(path, reference, progress)
+            (print_json if as_json else show_verification)(result)
+            ok = result.ok
+    raise typer.Exit(0 if ok else FINDING)
+
+
+def _verify_run(run: "RunFolder", reference: "ReferenceModel | None", as_json: bool) -> bool:
+    """Each step is shown as soon as it is done, and the bar is down meanwhile."""
+    from stagewise.tools.verify import verify_steps
+
+    results: list[Verification] = []
+    removed: list[int] = []
+    steps = verify_steps(run, reference, lambda done, total: progress(done, total))
+    while True:
+        with progress_bar("Verifying") as progress:
+            step, result = next(steps, (None, None))
+        if step is None:
+            break
+        if not as_json:
+            _show_step(step, result, is_first=not (results or removed))
+        if result:
+            results.append(result)
+        else:
+            removed.append(step)
     ok = all(result.ok for result in results)
     if as_json:
-        print_json({"path": str(run.store), "ok": ok, "steps": results} if run else results[0])
-    raise typer.Exit(0 if ok else FINDING)
+        print_json({"path": str(run.store), "ok": ok, "steps": results, "removed": removed})
+    return ok
+
+
+def _show_step(step: int, result: "Verification | None", is_first: bool) -> None:
+    if not is_first:
+        say()
+    if result:
+        show_verification(result)
+    else:
+        say(f"Step {step} was removed while it was read.")
 
 
 def show_verification(result: "Verification") -> None:

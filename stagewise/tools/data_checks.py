@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from stagewise.checkpoint.format.chunk_reader import ChunkReader
-from stagewise.checkpoint.format.index import Chunk
+from stagewise.checkpoint.format.index import Chunk, Contents
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import LocalStore
 from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
@@ -24,6 +24,8 @@ class DataChecks:
     bytes_read: int = 0
     damaged: dict[str, str] = field(default_factory=dict)
     """The names whose bytes are not those that were written, each with the reader's message."""
+    damaged_copies: dict[str, str] = field(default_factory=dict)
+    """The same for files whose other copy has the right bytes."""
     nan: set[str] = field(default_factory=set)
     inf: set[str] = field(default_factory=set)
     unopened: set[str] = field(default_factory=set)
@@ -49,9 +51,9 @@ def check_data(stored: StoredCheckpoint, skip: Collection[str], progress: Progre
 
     def work() -> None:
         try:
-            with ChunkReader(stored.store) as reader:
+            with stored.new_reader() as reader:
                 while chunk := next_chunk():
-                    _check(reader, names_of[chunk], chunk, stored.contents.entries[names_of[chunk][0]].dtype, checks)
+                    _check_copies(reader, stored.contents, names_of[chunk], chunk, checks)
                     meter.advance(chunk.length)
         finally:
             with lock:
@@ -76,20 +78,32 @@ def _thread_count(stored: StoredCheckpoint) -> int:
     return min(os.cpu_count() or 1, _MOST_THREADS if stored.contents.format_version else 2)
 
 
+def _check_copies(reader: ChunkReader, contents: Contents, names: list[str], chunk: Chunk, checks: DataChecks) -> None:
+    files = [chunk.file, contents.mirrors[chunk.file]] if chunk.file in contents.mirrors else [chunk.file]
+    damage = {}
+    for file in files:
+        try:
+            _check(reader, names, chunk._replace(file=file), contents.entries[names[0]].dtype, checks)
+        except CorruptCheckpointError as error:
+            damage[file] = str(error)
+    if len(damage) == len(files):
+        checks.damaged.update(dict.fromkeys(names, damage[chunk.file]))
+    else:
+        checks.damaged_copies.update(damage)
+
+
 def _check(reader: ChunkReader, names: list[str], chunk: Chunk, dtype: torch.dtype | None, checks: DataChecks) -> None:
     try:
         if dtype is None:
             reader.read_value(names[0], chunk)
             return
-        for piece in reader.scan(names[0], chunk, dtype):
-            for slab in piece.split(SLAB_ELEMENTS) if dtype.is_floating_point or dtype.is_complex else ():
+        for block in reader.scan(names[0], chunk, dtype):
+            for slab in block.split(SLAB_ELEMENTS) if dtype.is_floating_point or dtype.is_complex else ():
                 numbers = slab.float() if dtype.itemsize == 1 else slab
                 # A sum is the fastest pass that NaN and Inf both survive. It can overflow, so look again.
                 if not numbers.sum().isfinite():
                     checks.nan.update(names if numbers.isnan().any() else ())
                     checks.inf.update(names if numbers.isinf().any() else ())
-    except CorruptCheckpointError as error:
-        checks.damaged.update(dict.fromkeys(names, str(error)))
     except (UnsupportedCheckpointError, NotImplementedError):
         checks.unopened.update(names)
 

@@ -26,18 +26,34 @@ def finding_about(kind: str, names: Iterable[str], message: str, certain: bool =
 
 
 def file_findings(stored: StoredCheckpoint) -> Iterator[Finding]:
-    """Data files that are missing or too short, with the names that are lost with each."""
-    for file, needed in sorted(stored.contents.file_lengths().items()):
-        length = stored.store.size(file)
-        if length is None or length < needed:
-            lost = [
-                name
-                for name, entry in stored.contents.entries.items()
-                if any(chunk.file == file and chunk.offset + chunk.length > (length or 0) for chunk in entry.chunks)
-            ]
-            problem = "is missing" if length is None else f"is cut short at {length:,} of {needed:,} bytes"
-            message = f"{printable(file)} {problem}, which loses {summarize_names(lost)}. Restore it from a copy."
-            yield Finding("file", message, tuple(lost))
+    """Data files that are missing or too short, with the names that are lost with each. A mirror makes up for one."""
+    contents = stored.contents
+    for file, needed in sorted(contents.file_lengths().items()):
+        copies = [file, contents.mirrors[file]] if file in contents.mirrors else [file]
+        lengths = {copy: stored.store.size(copy) for copy in copies}
+        problems = {}
+        for copy, length in lengths.items():
+            if length is None or length < needed:
+                problem = "is missing" if length is None else f"is cut short at {length:,} of {needed:,} bytes"
+                problems[copy] = f"{printable(copy)} {problem}"
+        if not problems:
+            continue
+        stored.require_present()
+        if len(problems) < len(copies):
+            yield from (mirror_finding(copy, f"{problem}.") for copy, problem in problems.items())
+            continue
+        readable, lost = max(length or 0 for length in lengths.values()), []
+        for name, entry in contents.entries.items():
+            if any(chunk.file == file and chunk.offset + chunk.length > readable for chunk in entry.chunks):
+                lost.append(name)
+        message = f"{' and '.join(problems.values())}, which loses {summarize_names(lost)}. Restore it from a copy."
+        yield Finding("file", message, tuple(lost))
+
+
+def mirror_finding(file: str, problem: str) -> Finding:
+    """One of the two copies of a file of frozen weights is damaged. ``names`` has the file."""
+    message = f"{problem} The step still loads from the file's other copy: copy that over {printable(file)}."
+    return Finding("mirror", message, (file,))
 
 
 def coverage_findings(contents: Contents) -> Iterator[Finding]:

@@ -13,7 +13,13 @@ from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.save.transformers_record import without_assets
 from stagewise.checkpoint.storage import PathLike, Store
-from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
+from stagewise.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    OutageError,
+    StorageError,
+    UnsupportedCheckpointError,
+)
 from stagewise.names import fold_names, natural_key, split_at_layer, summarize_names
 from stagewise.tools.findings import Finding, coverage_findings, file_findings
 from stagewise.tools.key_heuristics import writer_of
@@ -21,6 +27,7 @@ from stagewise.tools.paths import open_step
 from stagewise.tools.tensors import dtype_name
 from stagewise.tools.verify import name_findings
 
+_MOST_LISTINGS = 3
 _STEP = re.compile(r"step[-_]([0-9]{1,18})")
 
 
@@ -76,7 +83,7 @@ class Overview:
 class StepRow:
     step: int
     health: str
-    """``ok``, ``damaged``, ``incomplete``, ``unfinished`` or ``unsupported``."""
+    """``ok``, ``damaged``, ``incomplete``, ``unfinished``, ``unsupported`` or ``unreadable``."""
     bytes: int | None = None
     state: tuple[str, ...] = ()
     problem: str = ""
@@ -89,6 +96,8 @@ class RunOverview:
     resume: int | None
     """The step that a resume would try first, if the job could resume at all."""
     set_aside: list[str]
+    not_steps: dict[str, str]
+    """Folders with a step's name and no checkpoint, such as an export that retention left, and what is in each."""
 
 
 def inspect_checkpoint(path: PathLike | Store) -> Overview:
@@ -122,28 +131,58 @@ def inspect_checkpoint(path: PathLike | Store) -> Overview:
 
 
 def inspect_run(run: RunFolder) -> RunOverview:
-    rows = [_step_row(run.step(step), step) for step in run.step_folders()]
+    """The health of each step, as far as it shows without reading a tensor."""
+    rows: dict[int, StepRow | None] = {}
+    for _ in range(_MOST_LISTINGS):  # Beside a running job, a step that is gone has given way to a newer one.
+        for step in run.step_folders():
+            if step not in rows:
+                rows[step] = _step_row(run, step)
+        if None not in rows.values():
+            break
+    steps, not_steps = [], {}
+    for step, row in sorted(rows.items()):
+        if row:
+            steps.append(row)
+        elif not commit.is_unfinished(store := run.step(step)):
+            not_steps[store.name] = _describe_leftovers(store)
     # As in a resume: damage leads to an older step, and any other refusal stops the job.
-    newest = next((row for row in reversed(rows) if row.health not in ("damaged", "unfinished")), None)
+    newest = next((row for row in reversed(steps) if row.health not in ("damaged", "unfinished")), None)
+    resume = newest.step if newest and newest.health == "ok" else None
     aside = sorted((name for name in run.store.names() if re.match(r"step_[0-9]+\.", name)), key=natural_key)
-    return RunOverview(str(run.store), rows, newest.step if newest and newest.health == "ok" else None, aside)
+    return RunOverview(str(run.store), steps, resume, aside, not_steps)
 
 
-def _step_row(store: Store, step: int) -> StepRow:
-    if not commit.holds_checkpoint(store):
-        return StepRow(step, "unfinished", problem="The save was never committed.")
+def _step_row(run: RunFolder, step: int) -> StepRow | None:
+    """``None`` for a folder that holds something else, or that was removed just now."""
+    store = run.step(step)
     try:
+        if not commit.holds_checkpoint(store):
+            unfinished = commit.is_unfinished(store) and step in run.step_folders()
+            return StepRow(step, "unfinished", problem="The save was never committed.") if unfinished else None
         with StoredCheckpoint(store) as stored:
             contents = stored.contents
-            damage = [*file_findings(stored), *coverage_findings(contents)]
+            found = [*file_findings(stored), *coverage_findings(contents)]
+    except CheckpointNotFoundError:
+        return None
     except CorruptCheckpointError as error:
         return StepRow(step, "damaged", problem=str(error))
     except UnsupportedCheckpointError as error:
         return StepRow(step, "unsupported", problem=str(error))
+    except OutageError:
+        raise
+    except StorageError as error:
+        return StepRow(step, "unreadable", problem=str(error))
+    damage = [finding for finding in found if finding.kind != "mirror"]
     problems = damage or [finding for finding in name_findings(contents, None) if finding.certain]
     health = "damaged" if damage else "incomplete" if problems else "ok"
     state = tuple(role.value for role in Role if contents.names(role))
-    return StepRow(step, health, sum(contents.file_lengths().values()), state, problems[0].message if problems else "")
+    first_problem = next((finding.message for finding in (*problems, *found)), "")
+    return StepRow(step, health, sum(contents.file_lengths().values()), state, first_problem)
+
+
+def _describe_leftovers(store: Store) -> str:
+    names = store.names()
+    return "a Hugging Face model" if any(name.endswith(".safetensors") for name in names) else summarize_names(names, 3)
 
 
 def _step_of(stored: StoredCheckpoint) -> int | None:

@@ -41,9 +41,11 @@ def describe_non_checkpoint(store: Store) -> str:
             return f"does not exist or is empty. {wanted}"
         return f"{'is empty' if store.path.is_dir() else 'does not exist'}. {wanted}"
     if commit.MARKER in names:
-        return "holds a save that never finished. Use an earlier checkpoint."
+        return "holds a save that never finished, or a step that is being deleted. Use another step."
     if run := find_run(store):
-        return f"is a run's folder. Give one of its steps, such as {run.step((run.steps() or run.step_folders())[-1])}."
+        steps = run.steps()
+        advice = f"Give one of its steps, such as {run.step(steps[-1])}." if steps else "It has no committed step."
+        return f"is a run's folder. {advice}"
     if any(map(RESCUE_PART.fullmatch, names)):
         return "is a rescue folder. Make a checkpoint of it with `stagewise repair`."
     if any(name.endswith(".safetensors") for name in names):

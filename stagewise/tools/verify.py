@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 from stagewise.checkpoint.format.index import Contents, Role
 from stagewise.checkpoint.format.keys import find_model_keys, has_guessed_roles, likely_model_keys
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import PathLike, Store, open_store
-from stagewise.errors import CorruptCheckpointError
+from stagewise.errors import CheckpointNotFoundError, CheckpointRemovedError, CorruptCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
 from stagewise.tools.data_checks import DataChecks, check_data
-from stagewise.tools.findings import Finding, coverage_findings, file_findings, finding_about
+from stagewise.tools.findings import Finding, coverage_findings, file_findings, finding_about, mirror_finding
 from stagewise.tools.key_heuristics import REPAIR_PREFIXES, guess_lost_tensors, prefixed_keys, trained_parameters
 from stagewise.tools.paths import open_step
 from stagewise.tools.progress import Progress
 from stagewise.tools.reference_model import ReferenceModel, Shapes
+
+_MOST_LISTINGS = 3
 
 
 @dataclass
@@ -29,6 +32,29 @@ class Verification:
     tensors: int = 0
     bytes_read: int = 0
     seconds: float = 0.0
+
+
+def verify_steps(
+    run: RunFolder, against: ReferenceModel | None = None, progress: Progress | None = None
+) -> Iterator[tuple[int, Verification | None]]:
+    """Each committed step with its result, oldest first. It is ``None`` if the step was removed while it was read."""
+    for _ in range(_MOST_LISTINGS):  # If every step was removed, the job has saved newer ones.
+        steps, verified_any = run.steps(), False
+        if not steps:
+            raise CheckpointNotFoundError(f"{run.store} has no committed step. `stagewise inspect` lists what it has.")
+        for step in steps:
+            try:
+                result, verified_any = verify_checkpoint(run.step(step), against, progress), True
+            except CheckpointNotFoundError:
+                if run.step(step).is_link:  # Retention leaves links alone.
+                    raise
+                result = None
+            yield step, result
+        if verified_any:
+            return
+    raise CheckpointRemovedError(
+        f"every step of {run.store} was removed while it was read. Have the job keep more steps, or verify a copy."
+    )
 
 
 def verify_checkpoint(
@@ -45,6 +71,9 @@ def verify_checkpoint(
         contents = stored.contents
         unreadable = list(file_findings(stored))
         checks = check_data(stored, {name for finding in unreadable for name in finding.names}, progress)
+    for file, damage in sorted(checks.damaged_copies.items()):
+        if not any(file in finding.names for finding in unreadable):
+            unreadable.append(mirror_finding(file, damage))
     found = [*unreadable, *coverage_findings(contents), *name_findings(contents, against), *_in_data(contents, checks)]
     findings = [finding for finding in found if finding.certain]
     return Verification(

@@ -4,8 +4,8 @@ import io
 import logging
 import math
 import zipfile
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, TypeVar
 
 import torch
 import xxhash
@@ -15,8 +15,10 @@ from stagewise.checkpoint.format.index import BLOCK_BYTES, DIGEST_CHARS, Chunk, 
 from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_plain
 from stagewise.checkpoint.format.window import Window
 from stagewise.checkpoint.storage.store import Source, Store
-from stagewise.errors import CorruptCheckpointError
+from stagewise.errors import CorruptCheckpointError, OutageError, StorageError
 from stagewise.names import printable
+
+T = TypeVar("T")
 
 logger = logging.getLogger("stagewise")
 
@@ -28,9 +30,13 @@ class ChunkReader:
     """Reads from one checkpoint's data files. One thread uses it at a time.
 
     ``read_box`` turns to a file's entry in ``mirrors`` where the file is damaged. ``scan`` does not.
+    ``require_present`` is called when a file cannot be read, and raises if the whole checkpoint is gone.
     """
 
-    def __init__(self, store: Store, mirrors: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, store: Store, mirrors: Mapping[str, str] | None = None, require_present: Callable[[], None] | None = None
+    ) -> None:
+        self._require_present = require_present
         self._store = store
         self._mirrors = mirrors or {}
         self._damaged_files: set[str] = set()
@@ -194,7 +200,7 @@ class ChunkReader:
             raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its checksum.")
 
     def _check_length(self, name: str, chunk: Chunk) -> None:
-        length = self._store.attempt("read", chunk.file, lambda: self._open(chunk.file))[1]
+        length = self._attempt(chunk.file, lambda: self._open(chunk.file))[1]
         if not 0 <= chunk.offset <= chunk.offset + chunk.length <= length:
             raise CorruptCheckpointError(f"{self._where(name, chunk)} is cut short: the file ends at byte {length}.")
 
@@ -211,9 +217,17 @@ class ChunkReader:
                 self.close()  # The next attempt needs a fresh handle, as after a stale NFS one.
                 raise
 
-        if self._store.attempt("read", chunk.file, read) != len(view):
+        if self._attempt(chunk.file, read) != len(view):
             raise CorruptCheckpointError(f"{self._where(name, chunk)} is cut short.")
         self.bytes_read += len(view)
+
+    def _attempt(self, file: str, read: Callable[[], T]) -> T:
+        try:
+            return self._store.attempt("read", file, read)
+        except (CorruptCheckpointError, StorageError) as error:
+            if self._require_present and not isinstance(error, OutageError):
+                self._require_present()
+            raise
 
     def _open(self, file: str) -> tuple[Source, int]:
         if file not in self._open_files:

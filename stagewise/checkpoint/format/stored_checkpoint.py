@@ -6,9 +6,10 @@ import torch
 
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.chunk_reader import ChunkReader
-from stagewise.checkpoint.format.index import covers_once
+from stagewise.checkpoint.format.folder_names import step_number
+from stagewise.checkpoint.format.index import Contents, covers_once
 from stagewise.checkpoint.storage import PathLike, Store, open_store
-from stagewise.errors import CorruptCheckpointError
+from stagewise.errors import CheckpointNotFoundError, CheckpointRemovedError, CorruptCheckpointError
 from stagewise.names import printable
 
 
@@ -17,14 +18,31 @@ class StoredCheckpoint:
 
     def __init__(self, path: PathLike | Store) -> None:
         self.store = open_store(path)
-        self.contents = commit.read_contents(self.store)
-        self.chunks = ChunkReader(self.store, self.contents.mirrors)
+        self.contents = _read_contents(self.store)
+        self.chunks = self.new_reader()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.chunks.close()
+
+    def new_reader(self) -> ChunkReader:
+        """A reader for one more thread."""
+        return ChunkReader(self.store, self.contents.mirrors, self.require_present)
+
+    def require_present(self) -> None:
+        """Raise ``CheckpointRemovedError`` if the checkpoint that was opened is no longer the folder's.
+
+        Retention deletes the index first, so a data file that is missing while the index stands was really lost.
+        """
+        if self.contents.format_version is None:
+            present = any(name.endswith(commit.METADATA) for name in self.store.names())
+        else:
+            save_id = commit.own_save_id(self.store)
+            present = save_id == self.contents.save_id if save_id else self.store.size(commit.MANIFEST) is not None
+        if not present:
+            raise _removed(self.store) from None
 
     def read(self, name: str) -> Any:
         """One whole tensor on the CPU, or one value."""
@@ -44,3 +62,28 @@ class StoredCheckpoint:
         covered = covers_once(entry.shape, ((chunk.offsets, chunk.sizes) for chunk in entry.chunks))
         if not covered or entry.nbytes > sum(chunk.length for chunk in entry.chunks):
             raise CorruptCheckpointError(f"the shards of {printable(name)} in {self.store} do not cover it once.")
+
+
+def _read_contents(store: Store) -> Contents:
+    """The index is several files. If they do not agree, that is damage only in a folder that stands still."""
+    listing = None
+    while True:
+        try:
+            return commit.read_contents(store)
+        except CheckpointNotFoundError:
+            if listing is None:
+                raise
+            raise _removed(store) from None
+        except CorruptCheckpointError:
+            before, listing = listing, set(store.names())
+            if before is not None and before <= listing:
+                raise
+
+
+def _removed(store: Store) -> CheckpointRemovedError:
+    step = step_number(store.name)
+    what = "The checkpoint" if step is None else f"Step {step}"
+    return CheckpointRemovedError(
+        f"{what} was removed while it was read ({store}). If a running job's retention deleted it, take a newer "
+        "step, or have the job keep more."
+    )

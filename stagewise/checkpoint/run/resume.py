@@ -12,6 +12,8 @@ from stagewise.errors import CheckpointNotFoundError, CorruptCheckpointError
 
 logger = logging.getLogger("stagewise")
 
+_MOST_REMOVED_STEPS = 3
+
 
 def resume_newest(
     collectives: Collectives,
@@ -21,6 +23,21 @@ def resume_newest(
     writable: bool,
 ) -> LoadReport | None:
     """Only damage leads to an older step. A storage failure or another model's checkpoint stops the job."""
+    for _ in range(_MOST_REMOVED_STEPS if wanted is None else 0):
+        try:
+            return _resume_listed(collectives, folder, None, load_step, writable)
+        except CheckpointNotFoundError as error:  # Beside a running job. It deletes a step only once it has a newer.
+            logger.warning("Looking for the newest step again: %s", error)
+    return _resume_listed(collectives, folder, wanted, load_step, writable)
+
+
+def _resume_listed(
+    collectives: Collectives,
+    folder: RunFolder,
+    wanted: int | None,
+    load_step: Callable[[int], LoadReport],
+    writable: bool,
+) -> LoadReport | None:
     steps = collectives.on_coordinator("listing the steps", folder.steps)
     if wanted is not None and wanted not in steps:
         choices = f"It has steps {', '.join(map(str, steps[-10:]))}." if steps else "It has no checkpoint at all."

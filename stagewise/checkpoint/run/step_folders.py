@@ -29,7 +29,12 @@ class RunFolder:
 
     def steps(self, after: int = -1) -> list[int]:
         """The steps that hold a checkpoint, sound or damaged, oldest first."""
-        return [step for step in self.step_folders() if step > after and _may_hold_checkpoint(self.step(step))]
+        listed = self.step_folders()
+        steps = [step for step in listed if step > after and _may_hold_checkpoint(self.step(step))]
+        # Beside a running job, all that were listed may have given way to a newer step since.
+        if not steps and listed and set(self.step_folders()) - set(listed):
+            return self.steps(after)
+        return steps
 
     def clear_leftovers(self) -> None:
         """Undo the saves and finish the deletions that a crash cut short."""

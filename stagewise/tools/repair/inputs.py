@@ -54,7 +54,8 @@ def _open(paths: Sequence[PathLike], against: ReferenceModel | None, stack: cont
 def _read_prefixed(stored: StoredCheckpoint, against: ReferenceModel | None) -> RepairInput:
     contents = stored.contents
     for finding in (*file_findings(stored), *coverage_findings(contents)):
-        raise CorruptCheckpointError(f"{stored.store} cannot be repaired. {finding.message}")
+        if finding.kind != "mirror":
+            raise CorruptCheckpointError(f"{stored.store} cannot be repaired. {finding.message}")
     by_stage: dict[int | None, list[LazyEntry]] = {}
     for name, entry in contents.entries.items():
         read = partial(read_whole, stored, name)

@@ -1,7 +1,10 @@
 import json
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import stagewise
@@ -9,6 +12,9 @@ from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import Role
 from stagewise.errors import ConfigError
 from stagewise.huggingface.model_config import read_model_config
+from stagewise.tools.diff import diff_checkpoints
+from stagewise.tools.inspect import inspect_checkpoint, inspect_run
+from stagewise.tools.paths import find_run
 from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.verify import verify_checkpoint
 from tests.unit.tools.samples import Toy, flip_a_bit_of, full_state, stages_of, stock_save, trained, with_prefixes
@@ -124,3 +130,39 @@ def test_a_config_that_cannot_be_used_says_why(tmp_path, content, cause):
     (tmp_path / "model.json").write_text(content)
     with pytest.raises(ConfigError, match=cause):
         ReferenceModel.from_config(read_model_config(tmp_path / "model.json"))
+
+
+@pytest.mark.parametrize("harm", ["flip", "delete"])
+@pytest.mark.parametrize("which", [0, 1], ids=["file", "mirror"])
+def test_either_copy_of_the_frozen_weights_is_checked_and_one_is_enough_to_resume(tmp_path, which, harm):
+    model = Toy()
+    model.embed = nn.Embedding(1 << 16, 4).requires_grad_(False)
+    with stagewise.Checkpointer(tmp_path, model=model) as checkpoints:
+        checkpoints.save(1)
+        checkpoints.save(2)
+    (pair,) = json.loads((tmp_path / "step-2" / "stagewise.json").read_text())["mirrors"].items()
+    for copy, expected in ((pair[which], {"mirror": {pair[which]}}), (pair[1 - which], None)):
+        file = tmp_path / "step-2" / copy
+        raw = bytearray(file.read_bytes())
+        raw[len(raw) // 2] ^= 1
+        file.unlink()
+        if harm == "flip":
+            file.write_bytes(raw)
+        lost = {"checksum" if harm == "flip" else "file": {"embed.weight"}}
+        assert found(verify_checkpoint(tmp_path / "step-2")) == (expected or lost)
+        if harm == "delete":
+            assert inspect_run(find_run(tmp_path)).resume == (2 if expected else 1)
+
+
+def test_what_the_atomic_writer_wrote_is_checked_and_compares_with_stock(tmp_path):
+    state = full_state(*trained()) | {"run": {"name": Path("a"), "seeds": [torch.ones(2), {"cpu": torch.ones(1)}]}}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save(state, storage_writer=stagewise.AtomicStorageWriter(tmp_path / "ours"), no_dist=True)
+    result = verify_checkpoint(tmp_path / "ours", toy_reference())
+    assert (found(result), result.warnings) == ({}, []) and "checksums" in result.checked
+    assert any("run.name" in line for line in result.not_checked)
+    ours, stock = inspect_checkpoint(tmp_path / "ours"), inspect_checkpoint(stock_save(state, tmp_path / "stock"))
+    assert [(key.name, key.role) for key in ours.keys] == [(key.name, key.role) for key in stock.keys]
+    assert diff_checkpoints(tmp_path / "ours", tmp_path / "stock").equal
+    flip_a_bit_of(state["model"]["head.weight"], tmp_path / "ours")
+    assert found(verify_checkpoint(tmp_path / "ours")) == {"checksum": {"model.head.weight"}}
