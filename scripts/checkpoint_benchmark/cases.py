@@ -51,10 +51,11 @@ def reshard(results: Results, folder: Path, gigabytes: float, rounds: int) -> No
 def frozen(results: Results, folder: Path, gigabytes: float, rounds: int) -> None:
     work = two_stages(gigabytes, frozen_share=0.9)
     for contender in _turns(results, [Ours(), *(Stock(work, threads) for threads in (1, 2, 4))], rounds):
-        contender.save(folder / "first", work)
-        results.time("second save, 90% frozen", contender.name, contender.save, folder / "second", work)
-        remove(folder / "first")
-        remove(folder / "second")
+        contender.save(folder / "step-1", work)
+        results.time("second save, 90% frozen", contender.name, contender.save, folder / "step-2", work)
+        results.time("later saves, 90% frozen", contender.name, contender.save, folder / "step-3", work)
+        for step in (1, 2, 3):
+            remove(folder / f"step-{step}")
 
 
 def background(results: Results, folder: Path, gigabytes: float, rounds: int) -> None:
