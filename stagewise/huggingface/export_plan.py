@@ -130,9 +130,9 @@ class ExportPlan:
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     """The files of a tokenizer of transformers, or of the one in a folder, at a URL or on the Hub."""
     if hasattr(tokenizer, "save_pretrained"):
-        with tempfile.TemporaryDirectory() as folder:
-            tokenizer.save_pretrained(folder)
-            return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
+        with tempfile.TemporaryDirectory() as scratch:
+            tokenizer.save_pretrained(scratch)
+            return {file.name: file.read_bytes() for file in Path(scratch).iterdir() if file.is_file()}
     location = location_of(tokenizer)
     folder, name = locate_file(location)
     if name not in VOCABULARY_FILES or folder.size(name) is None:

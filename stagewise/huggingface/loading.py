@@ -177,7 +177,7 @@ class _Reader:
             problems.append(f"it has none of the model's tensors, but {summarize_names(self.match.unused) or 'none'}")
         elif strict and self.missing:
             problems.append(f"it lacks {summarize_names(self.missing)}")
-        misshapen, quantized = {}, set()
+        misshapen, quantized = {}, set[str]()
         for name, sources in self._sources.items():
             for source in sources:
                 if self.match.shapes[source] != self._shapes[name]:
