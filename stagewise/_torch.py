@@ -16,7 +16,8 @@ __all__ = ["StorageInfo", "connect_to_job_store", "forget_cached_plans", "tree_m
 
 def connect_to_job_store() -> Any:
     """A new connection to the default group's store. One that waits for a key blocks all its other users."""
-    return dist.distributed_c10d._get_default_store().clone()
+    store: Any = dist.distributed_c10d._get_default_store()
+    return store.clone()
 
 
 def forget_cached_plans(planner: DefaultSavePlanner) -> None:

@@ -46,7 +46,7 @@ class VerifiedStorageReader(StorageReader):
         if checkpoint_id:
             self._store = open_store(checkpoint_id)
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]  # With **kwargs, DCP would look for a rank's own.
+    def read_metadata(self) -> Metadata:  # With **kwargs, DCP would look for a rank's own.
         try:
             self._stored = StoredCheckpoint(self._store)
         except StagewiseError as error:
@@ -107,7 +107,7 @@ class SelectedTensorsReader(VerifiedStorageReader):
         self._stored = stored
         self._names = names
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         entries = self._stored.contents.entries
         return Metadata(dcp_metadata.describe((name, entries[name]) for name in self._names))
 
