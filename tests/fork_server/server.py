@@ -16,7 +16,13 @@ import sys
 import types
 
 # Nothing of Stagewise: each process imports and patches for itself.
-PRELOADED = ("torch.distributed.run", "torchtitan.train", "psutil", "s3fs")
+PRELOADED = (
+    "psutil",
+    "s3fs",
+    "torch.distributed.run",
+    "torchtitan.train",
+    *(f"torchtitan.models.{family}" for family in ("llama3", "llama4", "qwen3", "deepseek_v3")),
+)
 
 # What the interpreter, a C library or a preloaded package reads only once. With another value, a process starts cold.
 READ_AT_IMPORT = re.compile(

@@ -18,6 +18,7 @@ from tests import fork_server
 ROOT = Path(__file__).parents[3]
 LAUNCHER = ROOT / "run_llama_train.sh"
 LOSS = "loss_metrics/global_avg_loss"
+NARROW = "--experimental.custom_import tests.integration.training.small_models --model.flavor narrow"
 
 logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It remarks on every resume.
 

@@ -5,6 +5,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torchtitan.train import Trainer
 
+import tests.integration.training.small_models  # noqa: F401 (A job has only one custom import.)
+
 _train_step = Trainer.train_step
 
 

@@ -12,7 +12,7 @@ GLOBAL_BATCH = 12
 LOSS_TOLERANCE = 1e-4
 TENSOR_TOLERANCE = 1e-3  # Adam turns rounding noise in a gradient near zero into a step of full size.
 COMMON = (
-    f"--training.seq_len 32 --training.global_batch_size {GLOBAL_BATCH} --checkpoint.interval 2 "
+    f"--model.flavor narrow --training.seq_len 32 --training.global_batch_size {GLOBAL_BATCH} --checkpoint.interval 2 "
     "--checkpoint.keep_latest_k 0 --experimental.custom_import tests.integration.training.probe"
 )
 
@@ -82,7 +82,7 @@ LAYOUTS = {
 TOGGLES = {
     "": "",
     "background": "--checkpoint.async_mode async",
-    "dropout": "--model.dropout 0.1",
+    "dropout": "--model.dropout 0.5",
     "qwen3 (tied)": "--model.name qwen3",
     "deepseek_v3": "--model.name deepseek_v3",
     "llama4": "--model.name llama4",
@@ -185,6 +185,7 @@ class Suite:
     def check_chain(self, layouts=CHAIN):
         """Hand one run from layout to layout, two steps each."""
         folder = self._folder / "chain"
+        shutil.rmtree(folder, ignore_errors=True)
         self._train(folder, layouts[0], "", 2)
         for hop, layout in enumerate(layouts[1:], 1):
             self._resume(folder, layout, "", 2 * hop)

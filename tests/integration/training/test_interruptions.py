@@ -6,22 +6,13 @@ import socket
 import time
 
 import psutil
-import pytest
 
 from tests.integration.training import jobs
 
-ENDLESS = "--training.steps 100000 --checkpoint.interval 0"
-OFTEN = (
-    "--training.steps 24 --training.seq_len 32 --model.dropout 0.1 "
-    "--checkpoint.interval 1 --checkpoint.async_mode async"
-)
-
-
-@pytest.fixture(scope="module")
-def never_killed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("never-killed")
-    jobs.train(folder, OFTEN)
-    return folder
+# A job that a test interrupts has no end of its own, so that a slow test cannot come too late.
+SMALL = f"{jobs.NARROW} --training.seq_len 32 --model.dropout 0.1"
+ENDLESS = f"{SMALL} --training.steps 100000 --checkpoint.interval 0"
+OFTEN = f"{SMALL} --training.steps 100000 --checkpoint.interval 1 --checkpoint.async_mode async"
 
 
 def ranks_of(job):
@@ -33,8 +24,21 @@ def assert_gone(processes):
     assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
-def assert_same_end(folder, reference, step=24):
+def assert_same_end(folder, reference, step):
     jobs.assert_identical(*(jobs.read_checkpoint(jobs.step_folder(run, step)) for run in (folder, reference)))
+
+
+def stop(job):
+    """Have a running job save and exit. Returns its last step."""
+    ranks_of(job)[0].terminate()
+    return int(re.search(r"Stopped after step (\d+)", jobs.finish(job))[1])
+
+
+def assert_as_if_never_interrupted(folder, step):
+    reference = folder / "never interrupted"
+    jobs.train(reference, f"{SMALL} --training.steps {step} --checkpoint.interval 0")
+    assert_same_end(folder, reference, step)
+    assert jobs.curve(folder) == jobs.curve(reference)
 
 
 def torchrun(folder, options, flags):
@@ -64,12 +68,13 @@ def test_a_stop_signal_before_the_first_step_is_not_answered_with_a_restart(tmp_
 def test_a_job_under_nohup_outlives_its_terminal(tmp_path):
     previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        job = jobs.start(tmp_path, "--training.steps 6")
+        job = jobs.start(tmp_path, ENDLESS)
     finally:
         signal.signal(signal.SIGHUP, previous)
     jobs.read_until(job, "loss:")
     os.killpg(job.pid, signal.SIGHUP)
-    assert "Training completed at step 6" in jobs.finish(job)
+    jobs.read_until(job, "step:  6 ")
+    assert stop(job) >= 6
 
 
 def test_a_job_saves_by_the_clock_keeps_a_second_job_out_and_leaves_no_process_after_ctrl_c(tmp_path):
@@ -83,7 +88,7 @@ def test_a_job_saves_by_the_clock_keeps_a_second_job_out_and_leaves_no_process_a
     assert_gone(ranks)
 
 
-def test_a_run_killed_five_times_at_random_ends_bit_identical(tmp_path, never_killed):
+def test_a_run_killed_five_times_at_random_ends_bit_identical(tmp_path):
     chance = random.Random(0)
     for victim in ("rank 0", "rank 1", "launcher", "all", "rank 0"):
         job = jobs.start(tmp_path, OFTEN)
@@ -97,17 +102,18 @@ def test_a_run_killed_five_times_at_random_ends_bit_identical(tmp_path, never_ki
         job.communicate(timeout=120)
         assert job.returncode != 0
         assert_gone(ranks)
-    assert "Resumed step" in jobs.train(tmp_path, OFTEN)
-    assert_same_end(tmp_path, never_killed)
-    assert jobs.curve(tmp_path) == jobs.curve(never_killed)
+    job = jobs.start(tmp_path, OFTEN)
+    assert "Resumed step" in jobs.read_until(job, "loss:")
+    assert_as_if_never_interrupted(tmp_path, stop(job))
 
 
-def test_a_job_under_torchrun_heals_itself_after_a_rank_dies(tmp_path, never_killed):
+def test_a_job_under_torchrun_heals_itself_after_a_rank_dies(tmp_path):
     job = torchrun(tmp_path, "--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts 1", OFTEN)
     jobs.read_until(job, "step-3: ")
     ranks_of(job)[1].kill()
-    assert "Resumed step" in jobs.finish(job)
-    assert_same_end(tmp_path, never_killed)
+    jobs.read_until(job, "Resumed step")
+    jobs.read_until(job, "loss:")
+    assert_as_if_never_interrupted(tmp_path, stop(job))
 
 
 def test_two_nodes_train_save_and_resume_one_job(tmp_path, eight_steps):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.integration.training.scenarios import LAYOUTS, SCENARIOS, Suite
+from tests.integration.training.scenarios import LAYOUTS, SCENARIOS, Layout, Suite
 
 
 @pytest.fixture(scope="module")
@@ -17,5 +17,8 @@ def test_a_resume_is_exact_in_the_same_layout_and_close_in_another(suite, scenar
     suite.check(scenario)
 
 
-def test_the_full_table_saves_and_resumes_in_every_layout():
-    assert {scenario.save for scenario in SCENARIOS} == {scenario.resume for scenario in SCENARIOS} == set(LAYOUTS)
+def test_a_scenario_fails_if_the_resumed_job_differs(suite, monkeypatch):
+    """The comparisons are sharp enough to notice Adam's beta2 of 0.949 for 0.95, over two steps."""
+    monkeypatch.setitem(LAYOUTS, "off", Layout(extra="--optimizer.beta2 0.949"))
+    with pytest.raises(AssertionError, match="tensors differ"):
+        suite.check_chain(["one process", "off"])
