@@ -23,14 +23,20 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
 fi
 echo "Setting up $PWD/.venv. This takes a few minutes, once." >&2
 [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
+# pip would compile bytecode on one core, between its installs. Here that runs beside them, and leaves out test suites.
+install() { .venv/bin/python -m pip install --quiet --no-compile "$@" >&2; }
+compile() { .venv/bin/python -W ignore -m compileall -qq -x '/site-packages/.*/tests/' "$@" || true; }
 # torch goes first and by version, or pip would settle on the newest release and download gigabytes twice.
-.venv/bin/python -m pip install --quiet torch==2.13.0 >&2
+install torch==2.13.0
+compile .venv/lib/*/site-packages/{torch,sympy,networkx} &
 if [[ $extra == dev ]]; then
     # s3fs allows few versions of botocore. Naming the matching boto3 spares pip a search through a hundred others.
-    .venv/bin/python -m pip install --quiet s3fs >&2
+    install s3fs
     botocore=$(.venv/bin/python -c 'import botocore; print(botocore.__version__)')
-    .venv/bin/python -m pip install --quiet "boto3<=$botocore" --editable ".[dev]" >&2
+    install "boto3<=$botocore" --editable ".[dev]"
 else
-    .venv/bin/python -m pip install --quiet --editable . >&2
+    install --editable .
 fi
+wait
+compile -j 0 .venv/lib
 echo "$wanted $extra" >"$stamp"

@@ -6,16 +6,23 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 scripts/setup.sh dev
 export PATH=$PWD/.venv/bin:$PATH
+unset PYTHONDONTWRITEBYTECODE # Hundreds of processes import the same modules.
 if (($#)); then
     exec pytest "$@"
 fi
 
 ruff check .
 ruff format --check .
-mypy
-lint-imports
-python -m compileall -q stagewise torchtitan # Over a hundred jobs import these.
-# A job spends much of its time starting up on one core, so two files run side by side, and idle threads must not spin.
-export OMP_WAIT_POLICY=passive
-pytest tests/unit --numprocesses 2 --dist loadfile
-pytest tests/integration --numprocesses 2 --dist loadfile --durations=15
+
+# These two take a core's idle moments, while the tests wait for processes and disks.
+report=$(mktemp)
+trap 'rm -f "$report"' EXIT
+{ nice mypy && lint-imports; } >"$report" 2>&1 &
+checks=$!
+
+# Files are dealt out in order, and the short unit tests come last, so that both workers end together.
+status=0
+pytest tests/integration tests/unit --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations=15 || status=$?
+wait "$checks" || status=$?
+cat "$report"
+exit "$status"

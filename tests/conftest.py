@@ -1,7 +1,15 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.ranks import RankPool
+
+# Before torch is imported. Inductor would spend longer on its trial builds for vector instructions, and on starting
+# a pool of compilers, than on the tests' few kernels.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # More threads than cores run, so idle ones must not spin.
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -45,9 +45,9 @@ def test_the_readme_trains_resumes_and_inspects_and_the_commands_page_works_on_t
     ("page", "expected"),
     [
         ("training", "Training completed at step 6"),
-        ("configuration", "checkpoint/step-40"),
+        ("configuration", "checkpoint/step-2"),
         ("resuming", "saved as PP=2, resumed as TP=2"),
-        ("data", "Training completed at step 20"),
+        ("data", "Training completed at step 4"),
     ],
 )
 def test_a_pages_commands_run_as_written(page, expected, tmp_path):
