@@ -45,3 +45,11 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
       - run: .venv/bin/python scripts/sweep_state.py --cases 2000 | tee -a "$GITHUB_STEP_SUMMARY"
+
+  every-pretrained-model:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: .venv/bin/python scripts/sweep_pretrained.py | tee -a "$GITHUB_STEP_SUMMARY"
