@@ -10,6 +10,7 @@ tensor and 256 MB.
 import argparse
 import ctypes
 import gc
+import logging
 import os
 import statistics
 import sys
@@ -17,6 +18,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,14 +89,12 @@ class Benchmark:
         stage = sum(parameter.nbytes for parameter in part.parameters()) / self.mesh["dp"].size()
         limit = stage + max(parameter.nbytes for parameter in model.parameters()) + ALLOWANCE
 
-        def load() -> None:
-            stagewise.materialize(part, "cpu")
-            stagewise.load_pretrained(self.source, model=part, layout=layout)
-
         baseline = self.prepare(cache)
-        peaks = [self.measure(f"Load, {cache} | Stagewise, with materialize", load, baseline)]
+        load = partial(stagewise.load_pretrained, self.source, model=part, layout=layout)
+        peaks = [self.measure("materialize | Stagewise", lambda: stagewise.materialize(part, "cpu"), baseline)]
+        peaks.append(self.measure(f"Load, {cache} | Stagewise", load, baseline))
         if cache == "cached":
-            save = lambda: stagewise.save_pretrained(self.out, model=part, layout=layout)  # noqa: E731
+            save = partial(stagewise.save_pretrained, self.out, model=part, layout=layout)
             peaks.append(self.measure("Save | Stagewise, until on disk", save, baseline))
         self.over_limit |= max(peaks) > limit
         self.limits = f"stage {stage / 1e6:.0f} MB, peak {max(peaks) / 1e6:.0f} MB, limit {limit / 1e6:.0f} MB"
@@ -160,6 +160,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", help="where the files go; by default the temporary folder")
     options = parser.parse_args()
+    logging.getLogger("stagewise").setLevel(logging.ERROR)  # The model has no tokenizer.
     transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo")
     with tempfile.TemporaryDirectory(dir=options.folder) as own_folder:

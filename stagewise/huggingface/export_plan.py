@@ -2,12 +2,14 @@
 
 import tempfile
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from stagewise.checkpoint.save.transformers_record import TOKENIZER_FILES, VOCABULARY_FILES, Assets
+from stagewise.checkpoint.storage import Store
 from stagewise.checkpoint.storage.files import locate_file
 from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
@@ -55,14 +57,15 @@ class ExportPlan:
         conversions = self._adapter_conversions(held) if model.adapters else self._model_conversions(held)
         self.outputs = []
         for conversion in conversions:
-            found = held[conversion.regions[0].name].dtype
-            wanted = dtype if dtype and found.is_floating_point else found
+            name = conversion.regions[0].name
+            found = held[name].dtype
+            wanted = dtype if dtype and found.is_floating_point and not model.keeps_float32(name, dtype) else found
             tensors = {key: TensorInfo(wanted, shape) for key, shape in conversion.stored.items()}
             self.outputs.append(Output(conversion, tensors))
 
     def small_files(self, tokenizer: Any, option: str) -> dict[str, bytes]:
         """The configs and the tokenizer. ``tokenizer`` is an object or a location, in place of the source's."""
-        assets = self._assets or self._assets_at_source()
+        assets = self._assets or (Assets(self._source_folder, self._source).files if self._source_folder else {})
         files = tokenizer_files(tokenizer) if tokenizer is not None else _tokenizer_among(assets)
         if not files:
             self.notes.append(f"No tokenizer is known for this model, so none was written. Pass {option}.")
@@ -70,14 +73,13 @@ class ExportPlan:
             return files | adapter_config_file(self._model, self._source)
         return files | self._model.config_files(main_dtype(self.outputs), assets)
 
-    def _assets_at_source(self) -> Mapping[str, bytes]:
-        # The name may come from a checkpoint, which must not send us to a URL of its choice.
-        if not self._source or "://" in self._source:
-            return {}
+    @cached_property
+    def _source_folder(self) -> Store | None:
+        """Nothing is fetched: the name may come from a checkpoint, or be that of a folder which has moved."""
         try:
-            return Assets(model_folder(self._source, weights=False), self._source).files
+            return None if "://" in self._source else model_folder(self._source, weights=False, download=False)
         except ConfigError:
-            return {}
+            return None
 
     def _model_conversions(self, held: Mapping[str, TensorInfo]) -> list[Conversion]:
         model = self._model
@@ -117,14 +119,9 @@ class ExportPlan:
 
     def _has_resized_embeddings(self) -> bool:
         """peft then stores the embeddings with the adapter. Its own test for this asks the Hub."""
-        if not self._source or "://" in self._source:
-            return False
-        try:
-            folder = model_folder(self._source, weights=False, download=False)
-        except ConfigError:
-            return False
+        original = read_json(self._source_folder, CONFIG_FILE) if self._source_folder else None
         ours = getattr(self._model.base.config, "vocab_size", None)
-        return (read_json(folder, CONFIG_FILE) or {}).get("vocab_size", ours) != ours
+        return (original or {}).get("vocab_size", ours) != ours
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:

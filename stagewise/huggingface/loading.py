@@ -98,6 +98,11 @@ def load_pretrained(
         reader.check(strict)
         unset = [name for name in reader.adapter_names if name in weights and _is_unset(weights[name])]
         initial = {name: initial_value(whole, name, seed) for name in unset}
+        if rounded := [name for name, weight in weights.items() if whole.keeps_float32(name, weight.dtype)]:
+            logger.warning(
+                "from_pretrained keeps %s in float32, and this model has less precision there. Cast them to float32.",
+                summarize_names(rounded),
+            )
         if not reader.is_adapter:
             _adopt_assets(parts, folder, location, collectives.is_coordinator)
 
@@ -131,17 +136,17 @@ class _Reader:
 
         # For each name to fill, the names in `self.match` that can fill it: more than one for a tied weight.
         self._candidates: dict[str, tuple[str, ...]] = {}
-        self.adapter_names: list[str] = []
+        self._base_names: dict[str, str | None] = {}
         self.match = self._match_adapter(whole, stored) if self.is_adapter else self._match_base(whole, layout, stored)
         self._sources: dict[str, list[str]] = {}
         for name, candidates in self._candidates.items():
             if found := [candidate for candidate in candidates if candidate in self.match.shapes]:
                 self._sources[name] = found
+        self.adapter_names = [name for name, found in self._base_names.items() if found is None]
         self.missing = [name for name in self._candidates if name not in self._sources]
 
     def _match_base(self, whole: MetaModel, layout: Layout | None, stored: Mapping[str, Shape]) -> KeyMatch:
-        plain = {name: base_name(whole, name) for name in self._shapes}
-        self.adapter_names = [name for name, found in plain.items() if found is None]
+        plain = self._base_names = {name: base_name(whole, name) for name in self._shapes}
         ties = [tuple(plain.get(name) or name for name in tie) for tie in layout.ties] if layout else whole.ties
         tie_of = {name: tie for tie in ties for name in tie}
         # A copy that the user or peft has untied still starts as the weight that the source ties it to.
@@ -220,13 +225,11 @@ class _Reader:
             else:
                 direct += [partial(self._read_direct, each, weight) for each in self.match.conversions[source]]
 
-        # Copies to a GPU stay on the caller's stream, behind whatever it has queued on these tensors.
-        if all(local.is_cpu for weight in self._weights.values() for _, local in weight.shards):
-            with ThreadPoolExecutor(_READ_THREADS, thread_name_prefix="stagewise-read") as threads:
-                list(threads.map(lambda read: read(), direct))
-        else:
-            for read in direct:
-                read()
+        for device in {local.device for weight in self._weights.values() for _, local in weight.shards}:
+            if device.type != "cpu":  # The threads' copies do not wait for what the caller's stream has queued.
+                torch.accelerator.synchronize(device)
+        with ThreadPoolExecutor(_READ_THREADS, thread_name_prefix="stagewise-read") as threads:
+            list(threads.map(lambda read: read(), direct))
         for targets in converted.values():  # One at a time, as each takes its whole tensors' memory.
             outputs = self.match.converters[targets[0][0]](self._files.read)
             for source, weight in targets:
@@ -234,9 +237,10 @@ class _Reader:
             del outputs
         for name, weight in self._weights.items():
             torch.autograd.graph.increment_version([local for _, local in weight.shards])
-            if name in self._sources and name.endswith(tuple(self._sources[name][1:])):
+            if name in self._sources and self._base_names.get(name) in self._sources[name][1:]:
                 self._check_tie(self._sources[name], weight)
 
+    @torch.inference_mode()  # A new thread does not inherit it, and the tensors may have been made under it.
     def _read_direct(self, conversion: Conversion, weight: LocalWeight) -> None:
         (key,), (region,) = conversion.stored, conversion.regions
         for offsets, local in weight.shards:

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from stagewise.checkpoint.format.index import Shape
+from stagewise.checkpoint.format.subclasses.parts import flatten, is_wrapper
 from stagewise.checkpoint.state.items import model_keys
 from stagewise.checkpoint.state.shards import shards_of
+from stagewise.checkpoint.state.subclasses import reads_as_its_inner_tensor
 from stagewise.errors import ConfigError
 from stagewise.huggingface.safetensors_files import box_of
 
@@ -44,7 +46,7 @@ def local_weights(parts: Sequence[nn.Module], *, subclasses: bool = False) -> di
             continue
         if value.is_meta:
             raise ConfigError(f"{name} is on the meta device. Call materialize(parts, device) first.")
-        shards = [(offsets, local.detach()) for offsets, local in shards_of(name, value, known_offsets)]
+        shards = [(offsets, _unwrapped(local.detach())) for offsets, local in shards_of(name, value, known_offsets)]
         plain = all(type(local) is torch.Tensor for _, local in shards)
         if id(value) not in live or not (plain or subclasses):
             raise ConfigError(
@@ -53,3 +55,11 @@ def local_weights(parts: Sequence[nn.Module], *, subclasses: bool = False) -> di
             )
         weights.setdefault(name, LocalWeight(tuple(value.shape), value.dtype, [])).shards.extend(shards)
     return weights
+
+
+def _unwrapped(local: torch.Tensor) -> torch.Tensor:
+    """Float8 training wraps a weight that is plain inside."""
+    if is_wrapper(local) and reads_as_its_inner_tensor(local):
+        (inner,) = flatten(local).tensors.values()
+        return inner.detach()
+    return local

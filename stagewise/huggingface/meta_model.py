@@ -4,6 +4,7 @@ import copy
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -95,6 +96,10 @@ class MetaModel:
             groups.setdefault(id(value), []).append(name)
         copies = self.base.all_tied_weights_keys
         return [tuple(sorted(names, key=copies.__contains__)) for names in groups.values() if len(names) > 1]
+
+    def keeps_float32(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether ``from_pretrained(dtype=dtype)`` would leave this tensor in float32, as some routers need."""
+        return any(fnmatchcase(name, f"*{pattern}*") for pattern in self.base._get_dtype_plan(dtype))
 
     def config_files(self, dtype: torch.dtype, assets: Mapping[str, bytes]) -> dict[str, bytes]:
         """The files that stand beside the weights: the configs, and any code that the model came with."""

@@ -75,7 +75,8 @@ def save_pretrained(
         if not shard_bytes > 0:
             raise ConfigError(f"shard_bytes must be a positive number of bytes, not {shard_bytes!r}.")
         parts = as_parts(model)
-        whole, weights = MetaModel.of_parts(parts), local_weights(parts)
+        whole = MetaModel.of_parts(parts)
+        weights = local_weights(parts, subclasses=bool(whole.adapters))  # An adapter's base may be quantized.
         writer = FolderWriter(open_store(folder), adapter=bool(whole.adapters))
         trainable = [key.name for keys in keys_by_parameter(parts).values() for key in keys if key.value.requires_grad]
     reports = collectives.gather((_holding(weights), trainable if whole.adapters else []))

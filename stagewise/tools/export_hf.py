@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from stagewise.checkpoint.format.index import Role
 from stagewise.checkpoint.format.key_patterns import container_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.format.subclasses.entries import is_stored_in_parts
 from stagewise.checkpoint.format.tensor_bytes import same_bits
 from stagewise.checkpoint.save.transformers_record import RECORD_KEY, Assets, unpack_assets
 from stagewise.checkpoint.storage import PathLike, Store, open_store
@@ -109,6 +111,13 @@ def export_folder(stored: StoredCheckpoint, out: PathLike | Store) -> Store:
     if str(folder) != str(stored.store):
         unused_folder(folder, stored.store)
     require_whole(stored)
+    entries, record = stored.contents.entries, stored.contents.details.get(RECORD_KEY)
+    quantized = [name for name in stored.contents.names(Role.MODEL) if is_stored_in_parts(entries, name)]
+    if quantized and not (isinstance(record, dict) and record.get("adapters")):
+        raise ConfigError(
+            f"{summarize_names(quantized)} are quantized, or of another tensor subclass, and safetensors files cannot "
+            "stand for them. Load the checkpoint, dequantize the model and call save_pretrained()."
+        )
     return folder
 
 

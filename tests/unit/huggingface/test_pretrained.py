@@ -232,3 +232,31 @@ def test_any_box_of_a_stored_tensor_is_read_into_any_dtype(tmp_path, monkeypatch
         expected = whole[tuple(slice(*each) for each in bounds)].to(dtype)
         files.read_into("b", tuple(low for low, _ in bounds), box := torch.empty(expected.shape, dtype=dtype))
         assert torch.equal(box, expected)
+
+
+def test_quantized_weights_are_refused_unless_only_an_adapter_is_written(source, tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    model = make_source(source, "qwen2")
+    quantize_(model, Int8WeightOnlyConfig(), lambda _, name: name.endswith("up_proj"))
+    stagewise.save(tmp_path / "step", model=model)
+    for attempt in (
+        lambda: load_pretrained(source, model=model),
+        lambda: save_pretrained(tmp_path / "out", model=model),
+        lambda: export_pretrained(tmp_path / "step", tmp_path / "out"),
+    ):
+        with pytest.raises(ConfigError, match="quantized"):
+            attempt()
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    save_pretrained(tmp_path / "out", model=adapted)
+    assert_identical(stored_tensors(tmp_path / "out"), peft.get_peft_model_state_dict(adapted))
+
+
+def test_what_transformers_keeps_in_float32_is_not_rounded_in_silence(source, tmp_path, monkeypatch, caplog):
+    original = make_source(source)
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["model.norm"])
+    save_pretrained(tmp_path / "out", model=original, dtype=torch.bfloat16)
+    dtypes = {key: tensor.dtype for key, tensor in stored_tensors(tmp_path / "out").items()}
+    assert dtypes.pop("model.norm.weight") == torch.float32 and set(dtypes.values()) == {torch.bfloat16}
+    load_pretrained(source, model=unsplit(source, dtype=torch.bfloat16))
+    assert "model.norm.weight in float32" in caplog.text

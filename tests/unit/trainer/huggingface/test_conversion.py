@@ -1,3 +1,4 @@
+import base64
 import json
 
 import fsspec
@@ -13,6 +14,9 @@ from stagewise.huggingface.model_config import read_model_config
 from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.verify import verify_checkpoint
 from tests.unit.tools.samples import assert_same, flip_a_bit_of, stock_read, stock_save
+from tests.unit.trainer.data.jobs import word_tokenizer
+from torchtitan.stagewise.config import JobConfig
+from torchtitan.stagewise.data import build_tokenizer
 from torchtitan.stagewise.models.from_hf_config import model_from_hf
 from torchtitan.stagewise.models.registry import model_from_record, model_record
 from torchtitan.stagewise.state.hf_export import export_to_hf
@@ -196,3 +200,35 @@ def test_both_directions_work_on_urls(pretrained, tmp_path):
     export_to_hf(f"{url}/step", f"{url}/out")
     memory.get(f"{url}/out", str(tmp_path / "out"), recursive=True)
     assert_same(reloaded(tmp_path / "out").state_dict(), original.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["tiktoken", "bare tokenizer.json"])
+def test_an_exported_tokenizer_begins_and_ends_a_text_as_the_trainers_did(pretrained, tmp_path, kind):
+    pretrained(vocab_size=600)
+    (file := tmp_path / "words" / ("tokenizer.model" if kind == "tiktoken" else "tokenizer.json")).parent.mkdir()
+    if kind == "tiktoken":
+        tokens = [*(bytes([byte]) for byte in range(256)), b"st", b"ag", b"stag"]
+        file.write_text("".join(f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)))
+    else:
+        word_tokenizer(["<unk>", "stage", "<s>", "</s>"]).save(str(file))
+    import_from_hf(tmp_path / "hf", tmp_path / "step")
+    export_to_hf(tmp_path / "step", tmp_path / "out", tokenizer=str(file))
+    job = JobConfig()
+    job.model.hf_assets_path = str(file)
+    trained, exported = build_tokenizer(job), transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    ids = trained.bos_id, trained.eos_id
+    generation = reloaded(tmp_path / "out").generation_config
+    assert (exported.bos_token_id, exported.eos_token_id) == ids == (generation.bos_token_id, generation.eos_token_id)
+    assert None not in ids
+    assert exported("stage 1234").input_ids == trained.encode("stage 1234", add_bos=kind == "tiktoken")
+
+
+def test_a_mistral_config_that_is_silent_on_key_value_heads_has_eight(pretrained, tmp_path):
+    sizes = {"hidden_size": 32, "num_attention_heads": 16, "num_key_value_heads": 8}
+    original = pretrained("mistral", sliding_window=None, **sizes)
+    config = json.loads((tmp_path / "hf" / "config.json").read_text())
+    del config["num_key_value_heads"]
+    (tmp_path / "hf" / "config.json").write_text(json.dumps(config))
+    against = ReferenceModel.from_config(read_model_config(tmp_path / "hf"))
+    assert verify_checkpoint(stock_save(original.state_dict(), tmp_path / "stock"), against).ok
+    assert model_from_hf(tmp_path / "hf")[1].n_kv_heads == 8
