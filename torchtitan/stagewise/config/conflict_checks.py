@@ -5,9 +5,6 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torchtitan.protocols import model_converter
-
-from stagewise.names import suggest
 from torchtitan.stagewise.config.parallel_degrees import ranks_needed, world_size_problems
 from torchtitan.stagewise.config.pipeline_schedules import NEED_A_CSV, unmet_demand
 from torchtitan.stagewise.config.schema import JobConfig
@@ -47,7 +44,6 @@ def combination_problems(config: JobConfig, job: Values) -> Iterator[Problem]:
         _schedule,
         _validation,
         _compilation,
-        _converters,
         _workers,
         _profiler,
     ):
@@ -188,16 +184,6 @@ def _compilation(job: Values) -> Iterator[Problem]:
             (key, "compile.enable", "compile.components"),
             f"this {key} needs a compiled model. Add --compile.enable, with 'model' among compile.components.",
         )
-
-
-def _converters(job: Values) -> Iterator[Problem]:
-    if job["experimental.custom_import"]:
-        return  # That module may register more, and only the ranks import it.
-    known = sorted(model_converter._registry_model_converter_cls)
-    for name in job["model.converters"]:
-        if name not in known:
-            hint = suggest(f"quantize.linear.{name.rpartition('.')[2]}", known)
-            yield Problem(("model.converters",), f"model.converters has {name!r}, not one of {', '.join(known)}.{hint}")
 
 
 def _workers(job: Values) -> Iterator[Problem]:

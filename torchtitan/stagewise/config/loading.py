@@ -16,6 +16,7 @@ from torchtitan.stagewise.config.legacy_keys import PP_DEGREE
 from torchtitan.stagewise.config.merging import Translation, accepted_types, translate, values_of
 from torchtitan.stagewise.config.parallel_degrees import fill_in_replicas
 from torchtitan.stagewise.config.range_checks import limit_problems
+from torchtitan.stagewise.config.registered_names import registered_name_problems
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.config.settings import Problem, Setting, Settings, Source
 from torchtitan.stagewise.config.toml_file import file_settings, read_tables
@@ -33,7 +34,8 @@ def load_config(argv: Sequence[str]) -> JobConfig:
     """Read the job that ``argv`` describes: flags override the config file, which overrides the defaults.
 
     Without ``--job.config_file``, the packaged default job is the file. Raises `ConfigError` for all that can be
-    known to fail without the model, the data or the number of ranks. ``--help`` prints every key and exits.
+    known to fail without the model, the data, the number of ranks or what a user's module registers. ``--help`` prints
+    every key and exits.
     """
     flags = split_flags([argument for argument in argv if argument not in _HELP])
     chosen = _last_flag(flags, _CONFIG_FILE)
@@ -59,6 +61,8 @@ def load_config(argv: Sequence[str]) -> JobConfig:
     _refuse(limit_problems(values), translation.settings, name)
     config = _build(keys, values, name)
     _refuse(combination_problems(config, values), translation.settings, name)
+    if not module and not config.experimental.custom_import:
+        _refuse(registered_name_problems(config, spec=None), translation.settings, name)
     if world_size:
         fill_in_replicas(config, world_size)
     _report(translation, values)

@@ -17,19 +17,22 @@ import tomli
 
 from stagewise.names import suggest
 from torchtitan.stagewise.config.pipeline_schedules import SCHEDULES
+from torchtitan.stagewise.config.registered_names import COMPILED_COMPONENTS, OPTIMIZERS
 from torchtitan.stagewise.config.settings import Setting, as_toml
 
-# Upstream types these as plain strings, and finds a wrong one only after the ranks have started.
+# Upstream types these as plain strings, and finds a wrong one only after the ranks have started. Where a user's
+# module can add choices, the known ones only settle the spelling, and `registered_names` checks the rest.
 _NARROWER_TYPES: dict[str, Any] = {
-    "optimizer.name": Literal["Adam", "AdamW"],
+    "optimizer.name": Literal[OPTIMIZERS] | str,
     "parallelism.pipeline_parallel_schedule": Literal[SCHEDULES],
     "parallelism.context_parallel_load_balancer": Literal["headtail", "ptrr"] | None,
     "checkpoint.exclude_from_loading": list[
         Literal["model", "optimizer", "lr_scheduler", "dataloader", "train_state", "rng"]
     ],
     "activation_checkpoint.determinism_check": Literal["default", "none"],
-    "compile.components": list[Literal["model", "loss"]],
+    "compile.components": list[Literal[COMPILED_COMPONENTS] | str],
 }
+_PLAIN_TEXT = (str, str | None, list[str])  # A key with any other type has it from a custom config, whose choices hold.
 _PATH_KEY = re.compile(r"[._](path|folder|file|dir|csv)$|\.dataset$")
 _NUMBER = re.compile(r"[+-]?(([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,3})?|inf)", re.IGNORECASE)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -47,7 +50,7 @@ def convert(setting: Setting, kind: Any, meaning: str | None = None) -> Setting:
     if key == "activation_checkpoint.selective_ac_option" and type(value) is int:
         value = str(value)
     try:
-        value = _convert(value, _NARROWER_TYPES.get(key, kind))
+        value = _convert(value, _NARROWER_TYPES.get(key, kind) if kind in _PLAIN_TEXT else kind)
         if isinstance(value, str) and _PATH_KEY.search(key):
             value = _path(value)
     except _WrongValueError as error:

@@ -11,7 +11,7 @@ from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise.errors import ConfigError
 from stagewise.names import format_bytes
-from torchtitan.stagewise.config import JobConfig, check_world_size
+from torchtitan.stagewise.config import JobConfig, check_registered_names, check_world_size
 from torchtitan.stagewise.data import prepare_data
 from torchtitan.stagewise.models.registry import build_on_meta, resolve_model
 from torchtitan.stagewise.models.transformers_model import TransformersArgs, check_transformers_job
@@ -40,6 +40,7 @@ def check_job(config: JobConfig, world_size: int, local_ranks: int, *, estimate_
     check_world_size(config, world_size)
     check_enough_gpus(local_ranks)
     spec, model_args = resolve_model(config)
+    check_registered_names(config, spec)
     model = build_on_meta(spec, model_args, TORCH_DTYPE_MAP[config.training.dtype])
     if isinstance(model_args, TransformersArgs):
         check_transformers_job(model, model_args, config)
