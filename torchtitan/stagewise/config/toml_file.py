@@ -1,6 +1,5 @@
 """Reading a TOML file as editors save it, and saying why one cannot be read."""
 
-import codecs
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli
+from charset_normalizer.utils import identify_sig_or_bom
 
 from stagewise.errors import ConfigError
 from stagewise.names import printable, suggest
@@ -17,13 +17,6 @@ from torchtitan.stagewise.config.settings import Setting, Source
 from torchtitan.stagewise.config.type_conversion import CURLY_QUOTES
 
 _LARGEST_FILE = 1 << 20
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # Patterns for the line that the parser refused, the most telling first.
 _CAUSES = {
     r"^(<{7}|={7}|>{7})": "This is the marker of a merge conflict; resolve it.",
@@ -111,13 +104,13 @@ def _read(path: str) -> bytes:
 
 
 def _decode(path: str, content: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8")
+    encoding = identify_sig_or_bom(content)[0] or "utf-8"
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         # Guessing a code page could change a path without a word.
         line = content.count(b"\n", 0, error.start) + 1
-        raise _error(path, f"line {line} is not {encoding.upper()} text. Save the file as UTF-8.") from None
+        raise _error(path, f"line {line} is not {error.encoding.upper()} text. Save the file as UTF-8.") from None
     if "\x00" in text:
         raise _error(path, "this holds NUL bytes: it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
     return text.lstrip("\ufeff")

@@ -65,7 +65,7 @@ def test_a_full_disk_is_named_with_the_flag_that_moves_the_cache():
 
 
 def test_a_bug_in_the_child_comes_back_with_its_traceback():
-    with pytest.raises(StagewiseError, match=r"(?s)Could not divide.*test_cache.py.*ZeroDivisionError"):
+    with pytest.raises(StagewiseError, match=r"(?s)Could not divide.*test_disk_cache.py.*ZeroDivisionError"):
         run_in_child(lambda: 1 / 0, "divide")
 
 

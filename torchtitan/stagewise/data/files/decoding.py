@@ -1,29 +1,20 @@
 """From a file's bytes to lines of text: compression, encodings and line ends. Nothing is guessed or replaced."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
+import os
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
+
+from charset_normalizer.utils import identify_sig_or_bom
 
 from stagewise.errors import ConfigError
 
 LFS_POINTER = b"version https://git-lfs"
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _NOT_TEXT = {
     LFS_POINTER: "is a Git LFS pointer, not the data itself. Fetch it with `git lfs pull`",
     b"PK\x03\x04": "is a zip archive or a workbook. Unpack it, or save it as CSV",
@@ -35,34 +26,24 @@ _UNDECODED = re.compile("[\x00\udc80-\udcff]")
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
-    """Open a file, and unpack it if its first bytes say that it is compressed."""
+def _open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """Open a file, and unpack it if it is compressed."""
+    from xopen import xopen
+
     try:
-        with path.open("rb") as raw, _unpacked(raw) as stream:
+        # Given no name, xopen goes by the content. A download is often unpacked on its way and still ends in `.gz`.
+        with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as stream:
             yield stream
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except ConfigError:
+        raise
+    except Exception as error:  # The errors of the decompressors have no narrower class in common.
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise ConfigError(f"Cannot read {path}: {cause}.") from error
 
 
-def _unpacked(raw: io.BufferedReader) -> Any:
-    head = raw.peek(10)
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.open(raw)
-    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
-        return bz2.open(raw)
-    if head.startswith(b"\xfd7zXZ\x00"):
-        return lzma.open(raw)
-    if head.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(raw, "zstd")
-    return raw
-
-
 def read_head(path: Path) -> bytes:
     """The first bytes of the file's content."""
-    with open_bytes(path) as stream:
+    with _open_bytes(path) as stream:
         return stream.read(1024)
 
 
@@ -70,7 +51,7 @@ def read_lines(path: Path, default_encoding: str) -> Iterator[str]:
     """Yield the lines, with every kind of line end as ``\\n``. A byte-order mark overrides ``default_encoding``."""
     encoding = _encoding_of(path, default_encoding)
     # Bad bytes are let through as lone surrogates, so that the message can name their line.
-    with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
+    with _open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
         number = 0
         try:
             for number, line in enumerate(text, 1):
@@ -82,7 +63,7 @@ def read_lines(path: Path, default_encoding: str) -> Iterator[str]:
             raise ConfigError(f"{path} is not valid {encoding} after line {number}: {error}.") from error
 
 
-def refuse_known_impostors(path: Path, head: bytes) -> None:
+def refuse_other_formats(path: Path, head: bytes) -> None:
     """Say what a file is, if it is one of the kinds that people take for data."""
     for start, verdict in _NOT_TEXT.items():
         if head.startswith(start):
@@ -92,9 +73,8 @@ def refuse_known_impostors(path: Path, head: bytes) -> None:
 
 
 def _encoding_of(path: Path, default: str) -> str:
-    head = read_head(path)
     try:
-        return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), codecs.lookup(default).name)
+        return codecs.lookup(identify_sig_or_bom(read_head(path))[0] or default).name
     except LookupError:
         raise ConfigError(f"training.text_encoding is {default!r}, which is not the name of an encoding.") from None
 

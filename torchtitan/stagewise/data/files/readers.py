@@ -15,7 +15,7 @@ from typing import Any
 
 from stagewise.errors import ConfigError
 from torchtitan.stagewise.data.files.csv_reader import read_table
-from torchtitan.stagewise.data.files.decoding import read_head, read_lines, refuse_known_impostors
+from torchtitan.stagewise.data.files.decoding import read_head, read_lines, refuse_other_formats
 from torchtitan.stagewise.data.files.text_column import as_text, find_column, same_name, text_of
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
@@ -40,7 +40,7 @@ def format_suffix(path: Path) -> str:
 def read_documents(path: Path, options: ReadOptions) -> Iterator[str]:
     """Yield the file's documents in order. Some may be blank."""
     head = read_head(path)
-    refuse_known_impostors(path, head)
+    refuse_other_formats(path, head)
     is_parquet = head.startswith(b"PAR1\x15")
     texts = (_read_parquet if is_parquet else READERS.get(format_suffix(path), _read_text))(path, options)
     return texts if options.normalization == "none" else (unicodedata.normalize("NFC", text) for text in texts)
