@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from functools import partial
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -37,13 +37,14 @@ def _tokenize(corpus: Corpus, tokenizer: Tokenizer, folder: Path) -> None:
     started = reported = time.monotonic()
     with (folder / "tokens.bin").open("wb") as file:
         for texts in in_blocks(corpus.documents(), _BLOCK_ROWS):
-            ids = np.fromiter(chain.from_iterable(tokenizer.encode_documents(texts)), dtype)
-            file.write(ids.data)
             text_hash.update("\0".join([*texts, ""]).encode())
-            documents, tokens = documents + len(texts), tokens + len(ids)
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
-                reported = time.monotonic()
-                logger.info(f"Tokenizing {corpus.name}: {tokens:,} tokens in {reported - started:.0f} s so far")
+            documents += len(texts)
+            for ids in tokenizer.encode_documents(texts):
+                file.write(ids.astype(dtype).data)
+                tokens += len(ids)
+                if time.monotonic() - reported > _PROGRESS_SECONDS:
+                    reported = time.monotonic()
+                    logger.info(f"Tokenizing {corpus.name}: {tokens:,} tokens in {reported - started:.0f} s so far")
     if not tokens:
         raise corpus.too_small(0, 0)
     facts = {"name": corpus.name, "dtype": dtype, "documents": documents, "text": text_hash.hexdigest()}

@@ -1,23 +1,23 @@
 """Text from anywhere, in one shape: a `datasets` data set, and a way to get the text out of its rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from stagewise.errors import ConfigError, StagewiseError
 
-_BLOCK_CHARACTERS = 8_000_000
+_Text = TypeVar("_Text", bound=Sized)
 
 
-def in_blocks(texts: Iterable[str], rows: int) -> Iterator[list[str]]:
+def in_blocks(texts: Iterable[_Text], rows: int, characters: int = 8_000_000) -> Iterator[list[_Text]]:
     """Group texts to be tokenized together: so many rows at a time, or fewer where they are long."""
-    block: list[str] = []
+    block: list[_Text] = []
     size = 0
     for text in texts:
         block.append(text)
         size += len(text)
-        if len(block) == rows or size >= _BLOCK_CHARACTERS:
+        if len(block) == rows or size >= characters:
             yield block
             block, size = [], 0
     if block:

@@ -21,6 +21,7 @@ logger = logging.getLogger("stagewise.data")
 
 # Documents are shuffled within a block. Unlike a shuffle buffer, a block can be read again, so a resume loses none.
 _BLOCK_ROWS = 1024
+_NO_TOKENS = np.empty(0, np.uint32)
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class StreamedSamples:
         """Yield each sample with its epoch, the block that it ends in, and the tokens of that block used so far."""
         size, cursor = self.seq_len + 1, _Cursor(**start.cursor)
         for epoch in count(start.epoch):
-            rest, total = np.empty(0, np.int64), 0
+            rest, total = _NO_TOKENS, 0
             for block, tokens in self._blocks(start.order, epoch, cursor):
                 joined = np.concatenate([rest, tokens[block.tokens_used :]])
                 for end in range(size, len(joined) + 1, size):
@@ -109,6 +110,4 @@ class StreamedSamples:
     def _tokenize(self, texts: list[str], order: Order, epoch: int, block: _Cursor) -> np.ndarray:
         own_order = replace(order, seed=int(digest(order.seed, block.shards_done, block.row), 16))
         shuffled = (texts[own_order.item_at(place, len(texts), epoch)] for place in range(len(texts)))
-        return np.fromiter(
-            chain.from_iterable(self._tokenizer.encode_documents(list(filter(None, shuffled)))), np.int64
-        )
+        return np.concatenate([_NO_TOKENS, *self._tokenizer.encode_documents(filter(None, shuffled))])

@@ -138,7 +138,13 @@ def test_resuming_far_in_does_not_tokenize_from_the_start(mode, tokenizer, texts
     config = job("data", dataset_mode=mode, shuffle=False)
     _, state = feed(config, tokenizer, ranks=1, samples=len(windows_of(texts[:52], tokenizer)))
     tokenized, encode = [], tokenizer.encode_documents
-    monkeypatch.setattr(tokenizer, "encode_documents", lambda texts: tokenized.extend(texts) or encode(texts))
+
+    def record_and_encode(texts):
+        texts = list(texts)
+        tokenized.extend(texts)
+        return encode(texts)
+
+    monkeypatch.setattr(tokenizer, "encode_documents", record_and_encode)
     feed(config, tokenizer, ranks=1, samples=2, state=state)
     assert tokenized == ([] if mode == "cache" else texts[48:56])
 

@@ -60,7 +60,8 @@ def test_a_tokenizer_json_neither_cuts_nor_pads_nor_adds_a_second_bos():
     model.enable_padding(length=9)
     model.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     model.save("tokenizer.json")
-    assert open_tokenizer(".").encode_documents(["hello world " * 2, "world"]) == [[1, 3, 4, 3, 4, 2], [1, 4, 2]]
+    (tokens,) = open_tokenizer(".").encode_documents(["hello world " * 2, "world"])
+    assert tokens.tolist() == [1, 3, 4, 3, 4, 2, 1, 4, 2]
 
 
 @pytest.mark.parametrize(

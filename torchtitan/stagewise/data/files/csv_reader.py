@@ -13,6 +13,9 @@ from torchtitan.stagewise.data.files.text_column import find_column, missing_col
 
 logger = logging.getLogger("stagewise.data")
 
+LONGEST_HEADER = 1_000_000
+"""The characters of a line that are searched for the names of columns."""
+
 _DELIMITERS = (",", "\t", ";", "|")
 _NO_DELIMITER = "\0"  # No line holds one.
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
@@ -37,7 +40,7 @@ def read_table(lines: Iterator[str], column: str, path: Path) -> Iterator[str]:
         return
     if head[0].startswith("```"):
         raise ConfigError(f"{path} starts with a Markdown code fence. Remove the fence's first and last line.")
-    header = _find_header(head, column, path)
+    header = _find_header([line[:LONGEST_HEADER] for line in head], column, path)
     index = header.names.index(find_column(header.names, column, str(path)))
     width = _width(header.names)
     for line, row in _rows(chain(head[header.line :], lines), header, path):

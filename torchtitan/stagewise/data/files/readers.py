@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from stagewise.errors import ConfigError
-from torchtitan.stagewise.data.files.csv_reader import read_table
+from torchtitan.stagewise.data.files.csv_reader import LONGEST_HEADER, read_table
 from torchtitan.stagewise.data.files.decoding import read_head, read_lines, refuse_other_formats
 from torchtitan.stagewise.data.files.text_column import as_text, find_column, same_name, text_of
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
+_BATCH_BYTES = 8_000_000
 _BARE_DELIMITER = re.compile(r"[\t,;](?! )")  # Prose has a space after its commas.
 
 
@@ -60,7 +61,7 @@ def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
 def _refuse_records(path: Path, options: ReadOptions) -> None:
     """Records under a name that says plain text would be trained on with their keys and delimiters."""
     first = next((line for line in read_lines(path, options.encoding) if line.strip()), "")
-    cells = _BARE_DELIMITER.split(first.strip())
+    cells = _BARE_DELIMITER.split(first[:LONGEST_HEADER].strip())
     if len(cells) > 1 and any(same_name(cell.strip('"'), options.column) for cell in cells):
         raise ConfigError(f"{path} starts with the header of a table. Rename it to end in .csv or .tsv.")
     record = _json_or_none(first)
@@ -117,11 +118,17 @@ def _read_parquet(path: Path, options: ReadOptions) -> Iterator[str]:
     try:
         with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
             column = find_column(file.schema_arrow.names, options.column, str(path))
-            batches = file.iter_batches(batch_size=1024, columns=[column], use_threads=False)
+            batches = file.iter_batches(batch_size=_rows_per_batch(file.metadata), columns=[column], use_threads=False)
             values = chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
             yield from (as_text(value, column, f"{path}, row {number}") for number, value in enumerate(values, 1))
     except (pyarrow.ArrowException, OSError) as error:
         raise ConfigError(f"{path} is not a whole, uncompressed Parquet file: {error}") from error
+
+
+def _rows_per_batch(metadata: Any) -> int:
+    """Fewer where rows are long, so that a file of books is not held whole."""
+    size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
+    return max(1, min(1024, _BATCH_BYTES * metadata.num_rows // max(size, 1)))
 
 
 READERS: dict[str, Callable[[Path, ReadOptions], Iterator[str]]] = {

@@ -4,20 +4,26 @@ import base64
 import json
 import logging
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 import xxhash
 from torchtitan.components.tokenizer import BaseTokenizer
 
+from torchtitan.stagewise.data.corpus import in_blocks
 from torchtitan.stagewise.data.disk_cache import digest
+from torchtitan.stagewise.data.tokenizer.segments import encode_segments, split_document
 
 logger = logging.getLogger("stagewise.data")
 
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
+_BATCH_SEGMENTS = 16_384
+_BATCH_CHARACTERS = 2_000_000
 _USUAL_TOKENS = {
     "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "<|startoftext|>", "[BOS]", "[CLS]"),
     "eos_token": ("<|end_of_text|>", "</s>", "<eos>", "<|endoftext|>", "[EOS]", "[SEP]"),
@@ -60,9 +66,14 @@ class Tokenizer(BaseTokenizer):
     def encode(self, text: str, add_bos: bool = False, add_eos: bool = False) -> list[int]:
         return self._framed(self._encode_all([text])[0], add_bos, add_eos)
 
-    def encode_documents(self, texts: list[str]) -> list[list[int]]:
-        """Encode many texts on several cores, each between the tokens that begin and end a document."""
-        return [self._framed(ids, add_bos=True, add_eos=True) for ids in self._encode_all(texts)]
+    def encode_documents(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+        """The tokens of many texts, each between BOS and EOS, in arrays of a bounded size. It uses several cores."""
+        segments = chain.from_iterable(split_document(text, self._encode_all) for text in texts)
+        for block in in_blocks(segments, _BATCH_SEGMENTS, _BATCH_CHARACTERS):
+            tokens: list[int] = []
+            for segment, ids in zip(block, encode_segments(block, self._encode_all), strict=True):
+                tokens += self._framed(ids, add_bos=not segment.context, add_eos=segment.is_last)
+            yield np.array(tokens, np.uint32)
 
     def _framed(self, ids: list[int], add_bos: bool, add_eos: bool) -> list[int]:
         head = [self.bos_id] if add_bos and self.bos_id is not None else []
