@@ -154,3 +154,14 @@ def test_the_manual_names_every_old_key_and_every_key_that_differs_from_upstream
     ours = [key for key, default in Keys().defaults.items() if key not in upstream or upstream[key] != default]
     manual = (ROOT / "docs/configuration.md").read_text()
     assert [key for key in [*ours, *OLD_KEYS] if f"`{key}`" not in manual] == []
+
+
+def test_the_choices_of_a_custom_config_replace_upstreams(load, refusal, tmp_path, monkeypatch):
+    (tmp_path / "muon_config.py").write_text(
+        "from dataclasses import dataclass, field\nfrom typing import Literal\n"
+        "@dataclass\nclass Optimizer:\n    name: Literal['Muon', 'adamw'] = 'Muon'\n"
+        "@dataclass\nclass JobConfig:\n    optimizer: Optimizer = field(default_factory=Optimizer)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert load("--job.custom_config_module muon_config --optimizer.name muon").optimizer.name == "Muon"
+    assert "not one of Muon, adamw" in refusal("--job.custom_config_module muon_config --optimizer.name Adam")
