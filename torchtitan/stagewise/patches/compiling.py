@@ -41,7 +41,8 @@ def compiling_with_meshes_last() -> Iterator[None]:
         output = forward.graph.output_node()
         results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
         inputs = backward.graph.find_nodes(op="placeholder")
-        if meshes := list(filter(partitioners.is_opaque_node, inputs)):
+        saved = [node for node in inputs if "tangent" not in node.name]  # A DTensor's gradient brings its own mesh.
+        if meshes := list(filter(partitioners.is_opaque_node, saved)):
             first_gradient = next(node for node in inputs if "tangent" in node.name)
             for mesh in meshes:
                 first_gradient.prepend(mesh)
