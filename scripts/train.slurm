@@ -7,6 +7,8 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+# All of each node's memory. Even an exclusive job otherwise gets the cluster's default, which may be small.
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Ten minutes before the time limit, the job saves and exits.
@@ -19,4 +21,5 @@ export PET_RDZV_BACKEND=c10d
 export PET_RDZV_ID=$SLURM_JOB_ID
 export PET_RDZV_ENDPOINT=${PET_RDZV_ENDPOINT:-${nodes%%$'\n'*}:29500}
 export PET_MAX_RESTARTS=${PET_MAX_RESTARTS:-3}
-srun ./run_llama_train.sh "$@"
+# One launcher a node starts all of its ranks, so it needs all cores. Once a launcher gives up, the others would only wait.
+srun --cpu-bind=none --kill-on-bad-exit=1 ./run_llama_train.sh "$@"

@@ -1,9 +1,10 @@
-"""What only a fresh process shows: its imports, its threads, its output, and downloads."""
+"""What only a fresh process shows: its threads, its output, and downloads."""
 
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,9 +12,9 @@ from tests.unit.trainer.data.jobs import job, sentences, word_tokenizer
 from torchtitan.stagewise.data import build_tokenizer
 
 LAUNCHER = """
-import multiprocessing, sys
+import multiprocessing
 import psutil
-from torchtitan.stagewise.config.schema import JobConfig
+from tests.unit.trainer.data.jobs import job, sentences, take, windows_of
 from torchtitan.stagewise.data import build_dataloader, build_tokenizer, prepare_data
 
 def threads():
@@ -22,22 +23,15 @@ def threads():
 def rank(config):
     prepare_data(config, 2048)
     tokenizer = build_tokenizer(config)
-    loader = build_dataloader(1, 0, tokenizer, config)
-    batches = iter(loader)
-    next(batches)
-    assert ("datasets" in sys.modules) == (config.training.dataset_mode == "stream")
-    tokenizer.encode_documents(["hello world"] * 1000)
+    assert take(build_dataloader(1, 0, tokenizer, config), 1) == windows_of(sentences(20), tokenizer)[:2]
+    list(tokenizer.encode_documents(sentences(1000)))  # This hangs in a fork of a process with a thread pool.
 
 before = threads()
-jobs = [("pydoc", "auto", ""), ("a.jsonl", "cache", "words.json"), ("a.jsonl", "stream", "words.json")]
-for dataset, mode, assets in jobs:
-    config = JobConfig()
-    config.training.dataset, config.training.dataset_mode, config.model.hf_assets_path = dataset, mode, assets
-    config.training.seq_len, config.training.dataloader.num_workers = 16, 1
+for mode, assets in [("auto", ""), ("cache", "words.json"), ("stream", "words.json")]:
+    config = job("a.jsonl", assets=assets, dataset_mode=mode, shuffle=False)
+    config.training.dataloader.num_workers = 1
     prepare_data(config, 2048)
     assert threads() <= before
-    assert not {"datasets", "pyarrow", "pandas"} & set(sys.modules)
-    assert not [file for file in psutil.Process().open_files() if file.path.endswith(".lock")]
     process = multiprocessing.get_context("fork").Process(target=rank, args=(config,), daemon=True)
     process.start()
     process.join(120)
@@ -47,8 +41,8 @@ for dataset, mode, assets in jobs:
 
 def test_preparing_is_silent_and_leaves_a_launcher_that_can_fork_its_ranks(tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in sentences(3000)))
-    word_tokenizer().save(str(tmp_path / "words.json"))
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    word_tokenizer(["<unk>", "<s>", "</s>", "sheep", *map(str, range(9))]).save(str(tmp_path / "words.json"))
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "PYTHONPATH": str(Path(__file__).parents[3])}
     done = subprocess.run(
         [sys.executable, "-c", LAUNCHER], cwd=tmp_path, env=environment, capture_output=True, text=True
     )

@@ -4,6 +4,7 @@ import pytest
 
 from torchtitan.stagewise import launch
 from torchtitan.stagewise.launch import agent, console, preflight
+from torchtitan.stagewise.patches import device
 
 STAGES = "--parallelism.module_fqns_per_model_part"
 
@@ -14,6 +15,8 @@ def no_rank_starts(monkeypatch, tmp_path):
     monkeypatch.setattr(agent, "elastic_launch", lambda *arguments: pytest.fail("ranks were started"))
     monkeypatch.setattr(console, "set_up_logging", lambda *arguments, **options: None)
     monkeypatch.setattr(preflight, "gpu_count", lambda: 0)
+    monkeypatch.setattr(device, "gpu_count", lambda: 0)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     for name in ("NGPU", "LOG_RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
 
@@ -29,6 +32,9 @@ def no_rank_starts(monkeypatch, tmp_path):
         ({"NGPU": "3"}, "", "needs 2 ranks or a multiple of that"),
         ({"NGPU": "two"}, "", "NGPU is 'two'"),
         ({"LOG_RANK": "all"}, "", "LOG_RANK is 'all'"),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, "", "CUDA_VISIBLE_DEVICES is '0,1', but torch"),
+        ({}, "--compile.enable --compile.backend inducter", "Did you mean 'inductor'?"),
+        ({}, "--compile.components model,los", "Did you mean 'loss'?"),
         ({}, "--model.hf_assets_path ./absent/tokenizer.model", "absent/tokenizer.model"),
         ({}, "--training.dataset ./absent.txt", "absent.txt"),
         ({}, "--job.config_file absent.toml", "absent.toml"),
@@ -59,3 +65,17 @@ def test_bad_input_ends_with_one_message_before_any_rank_starts(
     assert expected in message and message.count("Error: ") == 1 and "Traceback" not in message
     assert not list(tmp_path.iterdir())
     assert logging.getLogger().manager.disable == logging.NOTSET
+
+
+def test_gpus_that_torch_cannot_use_stop_the_job_unless_they_are_hidden(monkeypatch, capsys, tmp_path):
+    def old_driver():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).\nPlease update it.")
+
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(device, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr("torch.cuda.init", old_driver)
+    device.check_enough_gpus(2)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert launch.main([]) == 2
+    message = capsys.readouterr().err
+    assert "nvidia0" in message and "too old (found version 11040)" in message and "CUDA_VISIBLE_DEVICES=''" in message

@@ -1,30 +1,43 @@
 """Each test shows the upstream behaviour that a patch works around. When one fails, its patch can go."""
 
-import inspect
+import contextlib
+import dataclasses
+import os
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._functorch import partitioners
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.elastic.agent.server import SimpleElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
-from torchtitan.components.validate import Validator
+from torch.utils.checkpoint import checkpoint
+from torchtitan.config import JobConfig
 from torchtitan.config.job_config import Profiling
 from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.llama3.infra import parallelize
+from torchtitan.models.llama3.model.args import TransformerModelArgs
 from torchtitan.models.moe import utils as moe_utils
 from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
+from torchtitan.protocols.train_spec import get_train_spec
 from torchtitan.tools import utils
 from torchtitan.tools.profiling import maybe_enable_profiling
+from torchtitan.tools.utils import has_cuda_capability
 from torchtitan.train import Trainer
 
+from tests.ranks import RankPool
 from torchtitan.stagewise import patches
 from torchtitan.stagewise.patches.restarts import fresh_store
 
@@ -51,24 +64,80 @@ def profile_nothing(folder):
         pass
 
 
+@pytest.mark.skipif(has_cuda_capability(9, 0), reason="this GPU can group")
 def test_qwen3_still_groups_its_experts_on_any_device():
-    assert "use_grouped_mm" not in inspect.getsource(Qwen3ModelArgs.update_from_config)
-    assert Qwen3ModelArgs().moe_args.use_grouped_mm
+    model_args = Qwen3ModelArgs()
+    model_args.update_from_config(JobConfig())
+    assert model_args.moe_args.use_grouped_mm
+    patches.group_experts_only_on_hopper(model_args)
+    assert not model_args.moe_args.use_grouped_mm
 
 
-def test_torchruns_agent_still_restarts_after_any_failure():
-    assert "if self._remaining_restarts > 0:" in inspect.getsource(SimpleElasticAgent._invoke_run)
+def test_torchruns_agent_still_restarts_a_rank_that_a_stop_signal_ended(tmp_path):
+    def starts_of_a_rank(log):
+        settings = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+        config = LaunchConfig(1, 1, 1, DefaultLogsSpecs(str(tmp_path)), run_id=log.name, max_restarts=1, **settings)
+        with ThreadPoolExecutor() as pool:  # Outside the main thread, the agent leaves the signal handlers alone.
+            error = pool.submit(elastic_launch(config, "sh"), "-c", f"echo >> '{log}'; kill $$").exception()
+        return type(error), len(log.read_text())
+
+    assert starts_of_a_rank(tmp_path / "upstream") == (ChildFailedError, 2)
+    with patches.no_restart_after([signal.SIGTERM]):
+        assert starts_of_a_rank(tmp_path / "patched") == (SignalException, 1)
 
 
-def test_upstreams_trainer_and_validator_still_take_no_parts():
-    assert list(inspect.signature(Trainer.__init__).parameters) == ["self", "job_config"]
-    assert "CheckpointManager(" in inspect.getsource(Trainer.__init__)
-    assert "build_text_validation_dataloader(" in inspect.getsource(Validator.__init__)
+def train_upstreams_trainer_with_our_parts(folder):
+    """Every part that a hook hands in must be the one that upstream's own loop then uses."""
+    events = []
+    os.environ["LOCAL_RANK"] = "0"
+    patches.use_cpu()
+    time.sleep = lambda seconds: events.append("sleep")
+    batch = {"input": torch.arange(4)[None]}, torch.arange(4)[None]
+    spec = dataclasses.replace(
+        get_train_spec("llama3"),
+        model_args={"debugmodel": TransformerModelArgs(dim=8, n_layers=1, n_heads=2, vocab_size=4, multiple_of=8)},
+        build_tokenizer_fn=None,
+        build_dataloader_fn=lambda **arguments: [batch],
+        state_dict_adapter=None,
+    )
+    config = JobConfig()
+    config.job.dump_folder, config.validation.enable, config.validation.steps = str(folder), True, 1
+    config.training.steps, config.training.seq_len, config.training.mixed_precision_param = 1, 4, "float32"
+
+    def validation_batches(**arguments):
+        events.append("validation data")
+        return [batch]
+
+    def clip(parameters, max_norm, **options):
+        events.append(f"clip {sum(parameter.grad is not None for parameter in parameters)} gradients")
+        return torch.ones(())
+
+    with patches.constructing_trainer(spec, validation_batches):
+        trainer = Trainer(config)
+    assert trainer.checkpointer is None
+    trainer.checkpointer = SimpleNamespace(
+        load=lambda step: None, save=lambda step, last_step: events.append("save"), maybe_wait_for_staging=lambda: None
+    )
+    with patches.training(clip):
+        trainer.train()
+    trainer.train()  # With no step left, and no patch.
+    return events
 
 
-def test_upstreams_loop_still_clips_inside_the_step_and_sleeps_at_the_end():
-    assert "dist_utils.clip_grad_norm_(" in inspect.getsource(Trainer.train_step)
-    assert "time.sleep(2)" in inspect.getsource(Trainer.train)
+def order_tokens_by_expert(patched):
+    if patched:
+        patches.use_cpu()
+    _, ordered, _, _ = moe_utils._permute(torch.arange(1.0, 5.0)[:, None], torch.tensor([1, 1, 1, 1]), 2, 2)
+    return [value for value in ordered.flatten().tolist() if value]
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs a machine with no GPU")
+def test_upstream_still_needs_its_parts_handed_in_and_its_triton_kernel_replaced(tmp_path):
+    with contextlib.closing(RankPool(1)) as rank:  # `use_cpu` cannot be undone, so the pool is not a shared one.
+        assert "driver" in str(rank.outcomes(order_tokens_by_expert, False)[0])
+        assert rank.run(order_tokens_by_expert, True) == [[1, 3, 2, 4]]
+        (events,) = rank.run(train_upstreams_trainer_with_our_parts, tmp_path)
+    assert events == ["validation data", "clip 12 gradients", "save", "sleep"]
 
 
 def gradient_of_a_summed_input(wrap):
@@ -144,12 +213,27 @@ def test_a_compiled_layer_still_cannot_follow_a_collective_in_flight(ranks):
         ranks(2).run(backward_through_a_compiled_layer, False)
 
 
-def test_the_compiler_still_puts_random_states_behind_meshes():
-    assert "len(fw_outputs) - num_sym_nodes\n" in inspect.getsource(partitioners.functionalize_rng_ops)
+def backward_through_recomputed_dropout(patched):
+    mesh = init_device_mesh("cpu", (2,))
+    weight = distribute_tensor(torch.ones(4, 4), mesh, [Replicate()]).requires_grad_()
+
+    def layer(weight):
+        rows = nn.functional.dropout(weight.to_local(), 0.5) * weight.to_local()
+        return DTensor.from_local(rows, mesh, [Shard(0)]).redistribute(placements=[Replicate()]).square()
+
+    compiled = torch.compile(partial(checkpoint, layer, use_reentrant=False), backend="aot_eager")
+    with patches.compiling_with_meshes_last() if patched else contextlib.nullcontext():
+        output = compiled(weight)
+        output.sum().backward()
+    own_rows = output.to_local().chunk(2)[dist.get_rank()]
+    torch.testing.assert_close(weight.grad.to_local(), 4 * own_rows.detach())  # Each is 4 w**4, or was dropped.
 
 
-def test_upstream_still_orders_the_experts_tokens_with_triton_on_any_device():
-    assert "use_cpu" not in inspect.getsource(moe_utils)
+def test_the_compiler_still_puts_random_states_behind_meshes(ranks):
+    ranks(2).close()  # DTensor's caches must hold no mesh of an earlier compilation. A failure also starts new ranks.
+    with pytest.raises(AssertionError, match=r"to be Tensors, got types.*DeviceMesh"):
+        ranks(2).run(backward_through_recomputed_dropout, False)
+    ranks(2).run(backward_through_recomputed_dropout, True)
 
 
 def forwards_counted_in_one_step(stage_class):
@@ -183,7 +267,8 @@ def test_torchruns_store_still_keeps_the_keys_of_an_earlier_start(monkeypatch):
     assert connect(0, restarts=1).check(["address"])
 
     start_both(0)[0].set("address", "dead")
+    agent.set("exception_dump", "0")
     one, other = start_both(1)
-    assert not one.check(["address"])
+    assert not one.check(["address"]) and not agent.check(["exception_dump"])
     other.set("address", "alive")
     assert one.get("address") == b"alive"

@@ -72,6 +72,7 @@ _LIMITS = {
     ),
     "activation_checkpoint.memory_budget": _FRACTION,
     "comm.init_timeout_seconds": _POSITIVE,
+    "comm.join_timeout_seconds": _POSITIVE,
     "comm.train_timeout_seconds": _POSITIVE,
     "comm.trace_buf_size": _NOT_NEGATIVE,
     "fault_tolerance.enable": _Limit(lambda on: not on, "false: Stagewise does not support torchft"),

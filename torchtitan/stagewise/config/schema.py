@@ -73,6 +73,12 @@ class Checkpoint(upstream.Checkpoint):
 
 
 @dataclass
+class Comm(upstream.Comm):
+    join_timeout_seconds: int = 1800
+    """How long a node's launcher waits for the other nodes, which may still be downloading or tokenizing."""
+
+
+@dataclass
 class Validation(upstream.Validation):
     dataset: str = "pydoc_validation"
     """As `training.dataset`. The default is built-in text that "pydoc" leaves out."""
@@ -90,4 +96,5 @@ class JobConfig(upstream.JobConfig):
     training: Training = field(default_factory=Training)
     parallelism: Parallelism = field(default_factory=Parallelism)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    comm: Comm = field(default_factory=Comm)
     validation: Validation = field(default_factory=Validation)

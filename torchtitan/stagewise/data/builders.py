@@ -1,6 +1,7 @@
 """From a job's config to its loaders, and the check of tokenizer and data that comes before any rank starts."""
 
 import logging
+import os
 from functools import partial
 
 from stagewise.errors import ConfigError
@@ -18,8 +19,8 @@ from torchtitan.stagewise.data.tokenizer.loading import build_tokenizer
 
 logger = logging.getLogger("stagewise.data")
 
-# Ranks that are forked inherit this, and so do not ask a remote source again what their launcher has asked.
-_checked_sources: set[str] = set()
+# Ranks inherit this variable, forked or not, and so do not ask a remote source again what their launcher has asked.
+_CHECKED_SOURCES = "_STAGEWISE_CHECKED_SOURCES"
 
 
 def build_dataloader(dp_world_size: int, dp_rank: int, tokenizer: Tokenizer, job_config: JobConfig) -> TrainingLoader:
@@ -77,9 +78,10 @@ def _prepare(job_config: JobConfig, section: Section, tokenizer: Tokenizer) -> N
         CachedSamples(corpus, entry, settings.seq_len)  # Refuses a corpus that is shorter than one sample.
         return
     request = digest(section, repr(settings), repr(job_config.training), tokenizer.fingerprint)
-    if request not in _checked_sources:
+    checked = os.environ.get(_CHECKED_SOURCES, "").split()
+    if request not in checked:
         run_in_child(partial(_read_one_sample, job_config, section, tokenizer), purpose)
-        _checked_sources.add(request)
+        os.environ[_CHECKED_SOURCES] = " ".join([*checked, request])
 
 
 def _read_one_sample(job_config: JobConfig, section: Section, tokenizer: Tokenizer) -> None:

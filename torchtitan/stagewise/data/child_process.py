@@ -2,6 +2,8 @@
 
 Arrow, the tokenizers and the hub's client start threads and open connections that they never give up. A rank forked
 from a process that has them inherits their locks without the threads that would release them.
+
+A process that has process groups or a CUDA context is in just that state, so it does the work itself.
 """
 
 import os
@@ -12,6 +14,9 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+import torch
+import torch.distributed as dist
+
 from stagewise.errors import ConfigError, StagewiseError
 
 _REFUSED = 2
@@ -19,6 +24,9 @@ _REFUSED = 2
 
 def run_in_child(work: Callable[[], object], purpose: str) -> None:
     """Call ``work`` for its effect on the disk. A ``ConfigError`` that it raises is raised here."""
+    if dist.is_initialized() or torch.cuda.is_initialized():
+        work()
+        return
     _flush()
     reading_end, writing_end = os.pipe()
     lifeline, parents_end = os.pipe()

@@ -26,6 +26,7 @@ from torchtitan.stagewise.config import JobConfig, load_config, ranks_needed
 from torchtitan.stagewise.launch import console
 from torchtitan.stagewise.launch.preflight import check_job
 from torchtitan.stagewise.launch.rank_main import main as run_rank
+from torchtitan.stagewise.launch.rendezvous import joining_nodes
 from torchtitan.stagewise.patches.device import cpu_threads, gpu_count
 
 
@@ -46,7 +47,10 @@ def main(argv: Sequence[str]) -> int:
         agent = torchrun.parse_args(["-m", "torchtitan.stagewise.train"])  # It also reads PET_* variables.
         agent.training_script_args = list(argv)
         nodes = torchrun.parse_min_max_nnodes(agent.nnodes)[0]
-        _start_ranks(agent, _check_and_count_ranks(argv, nodes), nodes, argv)
+        job = _load_quietly(argv)
+        local_ranks = _local_ranks(job, nodes)
+        check_job(job, local_ranks * nodes, local_ranks, estimate_memory=True)
+        _start_ranks(agent, job, local_ranks, nodes)
     except StagewiseError as error:
         return console.report(error)
     except ChildFailedError as failure:
@@ -58,15 +62,12 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _check_and_count_ranks(argv: Sequence[str], nodes: int) -> int:
+def _load_quietly(argv: Sequence[str]) -> JobConfig:
     logging.disable(logging.WARNING)  # The ranks will say all this again.
     try:
-        config = load_config(argv)
+        return load_config(argv)
     finally:
         logging.disable(logging.NOTSET)
-    local_ranks = _local_ranks(config, nodes)
-    check_job(config, local_ranks * nodes, local_ranks, estimate_memory=True)
-    return local_ranks
 
 
 def _local_ranks(config: JobConfig, nodes: int) -> int:
@@ -78,7 +79,7 @@ def _local_ranks(config: JobConfig, nodes: int) -> int:
     return needed if config.checkpoint.create_seed_checkpoint else max(gpu_count(), needed)
 
 
-def _start_ranks(agent: Namespace, local_ranks: int, nodes: int, argv: Sequence[str]) -> None:
+def _start_ranks(agent: Namespace, job: JobConfig, local_ranks: int, nodes: int) -> None:
     agent.nproc_per_node = str(local_ranks)
     agent.signals_to_handle = ",".join(number.name for number in _interrupts())
     agent.master_port = agent.master_port or 29500
@@ -92,14 +93,14 @@ def _start_ranks(agent: Namespace, local_ranks: int, nodes: int, argv: Sequence[
         # torchrun would kill the ranks 30 s after passing a signal on, however long their save takes.
         signal.signal(number, partial(_pass_on, stop_signals))
     config, command, arguments = torchrun.config_from_args(agent)
-    with patches.no_restart_after(stop_signals):
+    with joining_nodes(config, job.comm.join_timeout_seconds), patches.no_restart_after(stop_signals):
         if gpu_count():
             os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
             elastic_launch(config, command)(*arguments)
         else:
             # Forked ranks share the imports, which take longer than a small job. CUDA would not survive a fork.
             config.start_method = "fork"
-            elastic_launch(config, _forked_rank)(list(argv))
+            elastic_launch(config, _forked_rank)(agent.training_script_args)
 
 
 def _interrupts() -> tuple[signal.Signals, ...]:

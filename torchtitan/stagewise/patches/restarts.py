@@ -16,6 +16,8 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from stagewise.errors import StagewiseError
 
 _CURRENT = "stagewise/attempt"
+_NCCL_FAILURE = "exception_dump"
+"""NCCL's watchdog sets this key beneath every prefix when a collective fails. Any rank that finds it aborts."""
 
 
 @contextlib.contextmanager
@@ -56,14 +58,18 @@ def surviving_restarts() -> Iterator[None]:
 def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
     """Agree on a new prefix. torchrun's restart count would not do, as it differs between nodes."""
     return dist.PrefixStore(
-        _open_attempt(store, world_size) if rank == 0 else _join_attempt(store, rank, timeout), store
+        _open_attempt(store, world_size, timeout) if rank == 0 else _join_attempt(store, rank, timeout), store
     )
 
 
-def _open_attempt(store: dist.Store, world_size: int) -> str:
+def _open_attempt(store: dist.Store, world_size: int, timeout: timedelta) -> str:
     attempt = f"stagewise/{uuid.uuid4().hex}"
     store.set(_CURRENT, attempt)
-    store.wait([f"{attempt}/joined/{rank}" for rank in range(1, world_size)])
+    try:
+        store.wait([f"{attempt}/joined/{rank}" for rank in range(1, world_size)], timeout)
+    except dist.DistStoreError as error:
+        raise _ranks_missing(timeout) from error
+    store.delete_key(_NCCL_FAILURE)  # Only now is no rank of the last attempt left to set it again.
     store.set(f"{attempt}/complete", "")
     return attempt
 
@@ -79,6 +85,10 @@ def _join_attempt(store: dist.Store, rank: int, timeout: timedelta) -> str:
         if first_to_join[attempt] and store.check([f"{attempt}/complete"]):
             return attempt
         time.sleep(0.05)
-    raise StagewiseError(
+    raise _ranks_missing(timeout)
+
+
+def _ranks_missing(timeout: timedelta) -> StagewiseError:
+    return StagewiseError(
         f"not all ranks started within {timeout}. Check the others, or raise comm.init_timeout_seconds."
     )

@@ -1,13 +1,17 @@
 import errno
+import fcntl
 import multiprocessing
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from stagewise import ConfigError, StagewiseError
+from torchtitan.stagewise.data import disk_cache
 from torchtitan.stagewise.data.child_process import run_in_child
 from torchtitan.stagewise.data.disk_cache import CacheEntry
 
@@ -48,6 +52,26 @@ def test_a_build_that_was_killed_leaves_no_lock_and_is_cleared_away():
     assert not list(Path("cache").glob("*.partial"))
 
 
+@pytest.mark.parametrize("number", [524, errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks_still_gets_its_entry(number, monkeypatch):
+    def no_locks(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    assert (CacheEntry(Path("cache/entry"), write_slowly).fill() / "file").read_text() == "whole"
+
+
+def test_two_nodes_whose_locks_do_not_meet_leave_each_others_build_alone(monkeypatch):
+    def write_while_another_node_builds(folder):
+        monkeypatch.setattr(socket, "gethostname", lambda: "other.node")
+        CacheEntry(Path("cache/entry"), write_slowly).fill()
+        write_slowly(folder)
+
+    monkeypatch.setattr(disk_cache, "FileLock", lambda path, **options: FileLock(f"{path}.{socket.gethostname()}"))
+    assert (CacheEntry(Path("cache/entry"), write_while_another_node_builds).fill() / "file").read_text() == "whole"
+    assert not list(Path("cache").glob("*.partial"))
+
+
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text("w")])
 def test_an_entry_that_lost_data_is_built_again(damage):
     entry = CacheEntry(Path("cache/entry"), write_slowly)
@@ -78,3 +102,14 @@ def test_the_child_ends_when_its_launcher_is_killed():
     sender.close()
     assert receiver.poll(10), f"process {child} still holds its end of the pipe"
     launcher.join()
+
+
+def works_in_its_own_process():
+    workers = []
+    run_in_child(lambda: workers.append(os.getpid()), "work")
+    return workers == [os.getpid()]
+
+
+def test_a_rank_with_a_process_group_never_forks(ranks):
+    assert not works_in_its_own_process()
+    assert ranks(2).run(works_in_its_own_process) == [True, True]

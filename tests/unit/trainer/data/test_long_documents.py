@@ -89,7 +89,6 @@ def test_memory_does_not_follow_the_length_of_a_document(write, monkeypatch):
         before = psutil.Process().memory_info().rss
         assert take(build_dataloader(1, 0, tokenizer, config), 1) == [tuple(start[:16]), tuple(start[16:32])]
         grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-        print("GROWN", grown / 1e6)
         assert grown < 150e6
 
     rank = multiprocessing.get_context("fork").Process(target=read_and_measure)

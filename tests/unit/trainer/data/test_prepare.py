@@ -10,7 +10,7 @@ import pytest
 
 from stagewise import ConfigError
 from tests.unit.trainer.data.jobs import job, sentences, take, windows_of, word_tokenizer, write_shards
-from torchtitan.stagewise.data import Tokenizer, build_dataloader, builders, prepare_data
+from torchtitan.stagewise.data import Tokenizer, build_dataloader, builders, hub, prepare_data
 
 
 @pytest.fixture
@@ -116,3 +116,19 @@ def test_the_hubs_refusal_is_explained(code, message, point_hub_at):
         with pytest.raises(ConfigError, match=f"owner/model.*{message}"):
             prepare_data(job(assets="owner/model"), 2048)
         server.shutdown()
+
+
+def test_the_hubs_rate_limit_is_waited_out(point_hub_at):
+    statuses = [429, 200]
+
+    class Busy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(statuses.pop(0))
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Busy) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        point_hub_at(server.server_port)
+        hub.require_dataset("owner/corpus")
+        server.shutdown()
+    assert statuses == []
