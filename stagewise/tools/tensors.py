@@ -7,7 +7,9 @@ import torch
 
 from stagewise.checkpoint.format.index import Chunk, Entry
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.format.subclasses.parts import is_wrapper
 from stagewise.checkpoint.format.tensor_bytes import same_bits
+from stagewise.checkpoint.state.fingerprint import fingerprint
 from stagewise.errors import CorruptCheckpointError
 from stagewise.names import printable
 
@@ -56,6 +58,8 @@ def slabs(stored: StoredCheckpoint, name: str) -> Iterator[tuple[Region, torch.T
 
 def same_value(one: object, other: object) -> bool:
     """Equality of anything that a checkpoint can hold."""
+    if is_wrapper(one) or is_wrapper(other):
+        return fingerprint(one) == fingerprint(other)
     if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
         return same_bits(_dense(one), _dense(other))
     if isinstance(one, dict) and isinstance(other, dict):
@@ -67,7 +71,9 @@ def same_value(one: object, other: object) -> bool:
     for plain in ("tolist", "getvalue"):  # NumPy arrays and BytesIO.
         if hasattr(one, plain):
             return same_value(getattr(one, plain)(), getattr(other, plain)())
-    return bool(one == other or (one != one and other != other))
+    if isinstance(one, float | complex):
+        return one == other or (one != one and other != other)
+    return fingerprint(one) == fingerprint(other)  # A generator has no ==, and a deque's fails on tensors.
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:

@@ -144,7 +144,9 @@ class ChunkReader:
                     return
         except (zipfile.BadZipFile, EOFError, ValueError, OSError, RuntimeError, OverflowError):
             raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its CRC.") from None
-        yield self._read_foreign_tensor(name, chunk, dtype).reshape(-1)
+        tensor = self._read_foreign_tensor(name, chunk, dtype)
+        if not hasattr(tensor, "__tensor_flatten__"):  # A subclass is verified by now, and has no plain elements.
+            yield tensor.reshape(-1)
 
     def _plain_payload(
         self, archive: zipfile.ZipFile, name: str, chunk: Chunk, dtype: torch.dtype

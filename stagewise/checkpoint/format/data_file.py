@@ -47,6 +47,12 @@ class DataFile:
     def add_value(self, name: str, value: Any) -> Chunk:
         return self.add_archive(values.encode(name, value))
 
+    def add_pickled_tensor(self, tensor: torch.Tensor, offsets: Shape) -> Chunk:
+        """A tensor subclass as stock DCP stores it, for a planner that has not taken it apart."""
+        stream = io.BytesIO()
+        torch.save(tensor.detach(), stream)
+        return self._append(stream.getvalue())._replace(offsets=offsets, sizes=tuple(tensor.shape))
+
     def add_archive(self, raw: bytes) -> Chunk:
         """Add what ``torch.save`` made of a value. Equal values share their bytes."""
         if raw not in self._values:

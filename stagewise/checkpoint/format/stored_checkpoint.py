@@ -60,7 +60,10 @@ class StoredCheckpoint:
         """Refuse a tensor whose shards would leave a part of it unwritten, or that its files could not hold."""
         entry = self.contents.entries[name]
         covered = covers_once(entry.shape, ((chunk.offsets, chunk.sizes) for chunk in entry.chunks))
-        if not covered or entry.nbytes > sum(chunk.length for chunk in entry.chunks):
+        room = sum(chunk.length for chunk in entry.chunks)
+        if entry.dtype and any(chunk.payload is None for chunk in entry.chunks):
+            room *= 8 * entry.dtype.itemsize  # A pickled tensor subclass may spend a single bit on an element.
+        if not covered or entry.nbytes > room:
             raise CorruptCheckpointError(f"the shards of {printable(name)} in {self.store} do not cover it once.")
 
 

@@ -18,6 +18,8 @@ from stagewise.checkpoint.format import commit, dcp_metadata
 from stagewise.checkpoint.format.data_file import DataFile, data_file_name
 from stagewise.checkpoint.format.index import Chunk, Contents, Entry, covers_once
 from stagewise.checkpoint.format.key_patterns import guess_role
+from stagewise.checkpoint.format.subclasses.parts import is_wrapper
+from stagewise.checkpoint.state.subclasses import reads_as_its_inner_tensor
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.visibility import not_shared, wait_for_file
 from stagewise.errors import ConfigError, IncompleteCheckpointError, StagewiseError, StorageError
@@ -144,9 +146,12 @@ class AtomicStorageWriter(StorageWriter):
                     data = planner.resolve_data(item)
                     if isinstance(data, io.BytesIO):
                         chunks.append(file.add_archive(data.getvalue()))
+                        continue
+                    offsets = tuple(item.tensor_data.chunk.offsets) if item.tensor_data else (0,) * data.ndim
+                    if is_wrapper(data) and not reads_as_its_inner_tensor(data):
+                        chunks.append(file.add_pickled_tensor(data, offsets))
                     else:
-                        offsets = item.tensor_data.chunk.offsets if item.tensor_data else (0,) * data.ndim
-                        chunks.append(file.add_tensor(data, tuple(offsets)))
+                        chunks.append(file.add_tensor(data, offsets))
             return chunks
 
         # A retry starts the file afresh: after a failed fsync, nothing says which pages reached the disk.

@@ -13,7 +13,7 @@ from stagewise.checkpoint.format.index import EXTRA_STATE, Entry, Role
 from stagewise.checkpoint.format.keys import CheckpointKeys
 from stagewise.checkpoint.format.subclasses.context import SubclassError
 from stagewise.checkpoint.format.subclasses.entries import is_stored_in_parts, open_subclass
-from stagewise.checkpoint.format.subclasses.parts import is_wrapper
+from stagewise.checkpoint.format.subclasses.parts import is_subclass, is_wrapper
 from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.state.checkpointable import global_shape
 from stagewise.checkpoint.state.items import ModelKey, buffer_names, require_initialized
@@ -86,13 +86,9 @@ class ModelRestore:
                 f"{key.name} is on the meta device, so nothing can be loaded into it. "
                 "Call stagewise.materialize() first; unlike to_empty(), it keeps ties and computed buffers."
             )
-        stored_keys = self._stored_keys
-        tie = [
-            stored_keys.prefix + name
-            for name in self.tied.get(key.name, ())
-            if stored_keys.prefix + name in stored_keys.model
-        ]
-        source = stored_keys.prefix + key.name
+        stored_keys, prefix = self._stored_keys, self._stored_keys.prefix
+        tie = [prefix + name for name in self.tied.get(key.name, ()) if prefix + name in stored_keys.model]
+        source = prefix + key.name
         if source not in stored_keys.model and not tie:
             self.missing.append(key.name)
         elif is_dense(key.value) and (isinstance(key.value, DTensor) or not key.name.endswith(EXTRA_STATE)):
@@ -124,7 +120,7 @@ class ModelRestore:
         """False if both sides are plain values after all, and so are loaded like any other."""
         stored, local = self._stored_keys.stored, local_tensor(key.value)
         saved = open_subclass(stored, source)
-        if saved and not is_wrapper(local):
+        if saved and not is_subclass(local):
             kind = saved.class_name.rpartition(".")[2]
             raise SubclassError(f"a plain tensor here, a {kind} in the checkpoint. Quantize first, then load")
         can_flatten = hasattr(local, "__tensor_flatten__")

@@ -10,6 +10,7 @@ from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.format.subclasses.context import SubclassError, class_name, map_container
 from stagewise.checkpoint.format.subclasses.entries import StoredSubclass
 from stagewise.checkpoint.format.subclasses.parts import copy_to, flatten, unflatten
+from stagewise.checkpoint.state.fingerprint import fingerprint
 from stagewise.checkpoint.state.shards import box_of
 from stagewise.checkpoint.state.subclasses import local_tensor
 
@@ -24,6 +25,7 @@ class SubclassRestore:
         self._local = local_tensor(tensor)
         self._parts = flatten(self._local)
         self._record = self._parts.record
+        self._has_other_numbers = False
         self._values: dict[str, torch.Tensor] = {}
         """The inner tensors that had to be computed."""
         self.in_place: list[tuple[str, torch.Tensor]] = []
@@ -58,7 +60,7 @@ class SubclassRestore:
     def apply(self) -> None:
         for name, value in self._values.items():
             self._parts.tensors[name].copy_(value)
-        if repr(_contexts(self._record)) != repr(_contexts(self._parts.record)):  # Such as a scale that is a float.
+        if self._has_other_numbers:  # Such as a scale that is a float.
             vars(self._local).update(vars(unflatten(self._record, self._parts.tensors)))
         torch.autograd.graph.increment_version(self._tensor)
 
@@ -77,7 +79,8 @@ class SubclassRestore:
         ours, theirs = (repr(_without_numbers(_contexts(side))) for side in (self._parts.record, record))
         if ours != theirs:
             raise SubclassError(f"its settings are {ours} here, {theirs} in the checkpoint")
-        if repr(_contexts(record)) != repr(_contexts(self._parts.record)):
+        self._has_other_numbers = fingerprint(_contexts(record)) != fingerprint(_contexts(self._parts.record))
+        if self._has_other_numbers:
             unflatten(record, live)  # So that ``apply`` cannot fail.
         self._record = record
 

@@ -30,7 +30,9 @@ def must_be_taken_apart(item: Item) -> bool:
     if not is_subclass(local) or is_checkpointable(local) or _torch.is_pending_collective(local):
         return False
     if item.kind in MODEL_KINDS and not item.name.endswith(EXTRA_STATE):
-        return is_wrapper(local) and not reads_as_its_inner_tensor(local)
+        if is_wrapper(local):
+            return not reads_as_its_inner_tensor(local)
+        return any(isinstance(attribute, float | torch.Tensor) for attribute in vars(local).values())  # As a scale.
     return True
 
 

@@ -16,10 +16,13 @@ from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8Weig
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
 
 from stagewise import (
+    AtomicStorageWriter,
     Checkpointer,
     ConfigError,
     IncompleteCheckpointError,
+    KeyCollisionError,
     UnsupportedCheckpointError,
+    VerifiedStorageReader,
     load,
     plan_stages,
     save,
@@ -27,9 +30,11 @@ from stagewise import (
 )
 from stagewise.tools.diff import diff_checkpoints
 from stagewise.tools.export import export_to_file
+from stagewise.tools.export_hf import export_pretrained
 from stagewise.tools.verify import verify_checkpoint
 from tests.unit.checkpoint.models import Net
 from tests.unit.checkpoint.subclasses import Scaled, Sealed, Tagged, contents, contents_of, with_weight
+from tests.unit.tools.test_repair import repair
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -128,6 +133,30 @@ def test_a_subclass_that_only_adds_attributes_keeps_them(tmp_path):
     assert (type(found), found.unit, found.tolist()) == (Tagged, "tokens", [0, 1, 2])
 
 
+@pytest.mark.parametrize("scale", [float, torch.tensor])
+def test_a_weight_whose_class_adds_a_scale_gets_it_back(tmp_path, scale):
+    source, model = nn.Module(), nn.Module()
+    for module, value in ((source, 1.0000001), (model, 1.0)):
+        module.register_buffer("table", torch.randn(3).as_subclass(Tagged))
+        module.table.scale = scale(value)
+    save(tmp_path, model=source)
+    load(tmp_path, model=model)
+    assert model.table.tolist() == source.table.tolist() and model.table.scale == source.table.scale
+
+
+@pytest.mark.parametrize("writer", [AtomicStorageWriter, dcp.FileSystemWriter])
+@pytest.mark.parametrize("name", ["int8", "nf4"])
+def test_a_subclass_that_dcps_own_planner_saved_is_kept_as_stock_dcp_keeps_it(tmp_path, writer, name):
+    source = with_weight(SUBCLASSES[name], 0)
+    dcp.save(source.state_dict(), storage_writer=writer(tmp_path))
+    assert verify_checkpoint(tmp_path).ok
+    models = [with_weight(SUBCLASSES[name], 1) for _ in range(3)]
+    load(tmp_path, model=models[0])
+    dcp.load(models[1].state_dict(), storage_reader=VerifiedStorageReader(tmp_path))
+    dcp.load(models[2].state_dict(), storage_reader=dcp.FileSystemReader(tmp_path))
+    assert [contents_of(model) for model in models] == [contents_of(source)] * 3
+
+
 @pytest.mark.parametrize(
     ("tensor", "kind"), [(Sealed.of(torch.ones(2)), "Sealed"), (Scaled(torch.ones(2).char(), object()), "Scaled")],
     ids=["no protocol", "opaque context"],
@@ -217,6 +246,19 @@ def test_quantized_stages_pass_the_audit_and_the_tools(tmp_path, tied):
     export_to_file(step, tmp_path / "model.pt")
     exported = torch.load(tmp_path / "model.pt")
     assert {name: contents(tensor) for name, tensor in exported.items()} == contents_of(source)
+    with pytest.raises(ConfigError, match=r"head\.weight.* are quantized"):
+        export_pretrained(step, tmp_path / "pretrained")
+
+
+def test_renumbered_quantized_stages_are_refused_and_then_repaired(tmp_path):
+    source = quantized_net(0, tied=False)
+    first = nn.ModuleDict({"embed": source.embed, "layers": source.layers[:1]})
+    second = nn.ModuleDict({"layers": source.layers[1:], "head": source.head})
+    with pytest.raises(KeyCollisionError):
+        save(tmp_path / "step-3", model=[first, second])
+    model = quantized_net(1, tied=False)
+    load(repair(tmp_path / "step_3.rescue", tmp_path / "step-3"), model=model)
+    assert contents_of(model) == contents_of(source)
 
 
 def test_untied_quantized_weights_are_refused_by_a_tied_model(tmp_path):

@@ -23,6 +23,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from stagewise import Checkpointer, ConfigError, KeyCollisionError, UnsupportedCheckpointError, load, save
 from stagewise.checkpoint.state.fingerprint import fingerprint
+from stagewise.tools.diff import diff_checkpoints
 from tests.unit.checkpoint.models import Net, assert_same, tensors_of, trained
 from tests.unit.checkpoint.test_audit import Counting
 
@@ -143,6 +144,14 @@ def test_stock_dcp_reads_the_same_values(tmp_path):
 
 def test_ranks_can_compare_every_kind_of_value(tmp_path):
     assert fingerprint(round_trip(tmp_path, **VALUES)) == fingerprint(VALUES)
+
+
+def test_diff_compares_every_kind_of_value_by_its_contents(tmp_path):
+    for name, seed in (("one", 0), ("same", 0), ("other", 1)):
+        changing = {"rng": random.Random(seed), "window": deque([torch.full((2,), seed)])}
+        save(tmp_path / name, model=Net(), extra=VALUES | changing)
+    assert diff_checkpoints(tmp_path / "one", tmp_path / "same").equal
+    assert {found.name for found in diff_checkpoints(tmp_path / "one", tmp_path / "other").different} == {*changing}
 
 
 def test_torchs_version_still_compares_as_a_version(tmp_path):

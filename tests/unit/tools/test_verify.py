@@ -1,6 +1,6 @@
 import json
+import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -155,7 +155,9 @@ def test_either_copy_of_the_frozen_weights_is_checked_and_one_is_enough_to_resum
 
 
 def test_what_the_atomic_writer_wrote_is_checked_and_compares_with_stock(tmp_path):
-    state = full_state(*trained()) | {"run": {"name": Path("a"), "seeds": [torch.ones(2), {"cpu": torch.ones(1)}]}}
+    state = full_state(*trained()) | {
+        "run": {"name": re.compile("a"), "seeds": [torch.ones(2), {"cpu": torch.ones(1)}]}
+    }
     with warnings.catch_warnings(action="ignore"):
         dcp.save(state, storage_writer=stagewise.AtomicStorageWriter(tmp_path / "ours"), no_dist=True)
     result = verify_checkpoint(tmp_path / "ours", toy_reference())

@@ -50,6 +50,8 @@ def to_plain(value: Any) -> Any:
 
 def from_plain(value: Any, owner: type, device: torch.device) -> Any:
     """The inverse of ``to_plain``, for an instance of ``owner`` on ``device``."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
     if type(value) is not dict or _TAG not in value:
         return map_container(lambda inner: from_plain(inner, owner, device), value)
     name = value[_TAG]

@@ -50,7 +50,7 @@ def flatten(tensor: Any) -> Parts:
     else:
         raise SubclassError(f"{kind.__name__} has no __tensor_flatten__ and __tensor_unflatten__")
     records: dict[str, Any] = {}
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, value in inner.items():
         if is_subclass(value):
             records[name], nested = flatten(value)
