@@ -15,6 +15,7 @@ from stagewise.pipeline.ownership import describe, named_state
 from stagewise.pipeline.units import Unit, find_units, is_norm
 
 Placement = Literal["loop", "v"]
+"""How stages are dealt to ranks: ``"loop"`` as 0, 1, 0, 1, and ``"v"`` as 0, 1, 1, 0."""
 
 
 class StageSize(NamedTuple):

@@ -27,6 +27,7 @@ def read_whole(stored: StoredCheckpoint, name: str) -> object:
 
 
 def read_tensor(stored: StoredCheckpoint, name: str) -> torch.Tensor:
+    """One whole tensor, joined from its chunks. A key that holds another kind of value is an error."""
     tensor = read_whole(stored, name)
     if not isinstance(tensor, torch.Tensor):
         raise CorruptCheckpointError(f"{printable(name)} in {stored.store} is no tensor.")

@@ -16,6 +16,7 @@ from stagewise.errors import ConfigError
 logger = logging.getLogger("stagewise")
 
 PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+"""The signals on which ``SaveSchedule`` has a job save and stop."""
 
 _GO_ON, _SAVE, _STOP = range(3)
 

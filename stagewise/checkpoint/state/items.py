@@ -30,6 +30,8 @@ OPTIMIZER_WIDE = "optimizer_wide_state"
 
 
 class Kind(StrEnum):
+    """What an ``Item`` is to the job that saves it."""
+
     PARAMETER = "parameter"
     BUFFER = "buffer"
     MODULE_STATE = "module_state"

@@ -14,6 +14,7 @@ from stagewise.errors import ConfigError, StagewiseError, StorageError
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+"""A local path or an fsspec URL."""
 
 logger = logging.getLogger("stagewise")
 
