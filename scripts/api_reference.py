@@ -133,7 +133,7 @@ def declaration(definition: Definition) -> str:
     if isinstance(node, Function):
         return signature(definition.name, node)
     if not isinstance(node, ast.ClassDef):
-        return ast.unparse(node)
+        return ast.get_source_segment(source_file(definition.module).read_text(), node)
     bases = ", ".join(map(ast.unparse, node.bases))
     lines = [f"class {node.name}({bases})" if bases else f"class {node.name}"]
     for member in members(definition).values():

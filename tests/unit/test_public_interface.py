@@ -1,4 +1,7 @@
-"""What a release offers stays. Add lines to `public_interface.txt`, and never take one away."""
+"""What a release offers stays. Never take a released line out of `public_interface.txt`.
+
+`python -m tests.unit.test_public_interface` adds the lines for what is new.
+"""
 
 import dataclasses
 import inspect
@@ -78,3 +81,7 @@ def test_nothing_that_was_released_is_gone_or_changed():
 
 def test_all_that_is_public_is_pinned():
     assert interface() - set(PINNED.read_text().splitlines()) == set()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in sorted({*PINNED.read_text().splitlines(), *interface()})))
