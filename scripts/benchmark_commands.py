@@ -4,7 +4,7 @@
 
 It needs Linux, and free disk space of three times the size. Extra memory is a command's peak resident set less that
 of the same command on a tiny checkpoint, which has the same imports. It exits 1 if a command exceeds twice the
-largest tensor plus 256 MB.
+largest tensor plus 256 MB; for an average, whose sum is in float32, three times.
 """
 
 import argparse
@@ -26,6 +26,13 @@ TINY = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
 LARGEST_TENSOR = 2 * LARGE["hidden_size"] * LARGE["vocab_size"]
 LAYER_BYTES = 2 * LARGE["hidden_size"] * (4 * LARGE["hidden_size"] + 3 * LARGE["intermediate_size"])
 BOUND = 2 * LARGEST_TENSOR + 256 * 10**6
+READ_ONE_TENSOR = """
+import json, sys, time
+from stagewise import open_checkpoint
+started = time.monotonic()
+tensor = open_checkpoint(sys.argv[1])["output.weight"]
+print(json.dumps({"bytes_read": tensor.nbytes, "seconds": time.monotonic() - started}))
+"""
 
 
 class Measure(NamedTuple):
@@ -61,9 +68,9 @@ def write_input(folder: Path, sizes: dict[str, int], layers: int) -> None:
         dcp.save(state, storage_writer=writer, no_dist=True)
 
 
-def run(*arguments: object, status: int = 0) -> Measure:
+def run(*arguments: object, status: int = 0, program: tuple[str, str] = ("-m", "stagewise")) -> Measure:
     started = time.monotonic()
-    command = [sys.executable, "-m", "stagewise", *map(str, arguments), "--json"]
+    command = [sys.executable, *program, *map(str, arguments), "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         output = process.stdout.read()
         _, ended, usage = os.wait4(process.pid, 0)
@@ -81,6 +88,12 @@ def warm(folder: Path) -> None:
         with file.open("rb", buffering=0) as stream:
             while stream.readinto(buffer):
                 pass
+
+
+def evict(folder: Path) -> None:
+    for file in folder.iterdir():
+        with file.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def measure_all(folder: Path, sizes: dict[str, int], layers: int) -> Iterator[tuple[str, Measure]]:
@@ -104,6 +117,9 @@ def measure_all(folder: Path, sizes: dict[str, int], layers: int) -> Iterator[tu
     yield "import", run("import", model, folder / "imported")
     shutil.rmtree(model)
     yield "diff", run("diff", ours, folder / "imported")
+    yield "average of two", run("average", ours, folder / "imported", "--output", folder / "mean")
+    evict(ours)
+    yield "open_checkpoint and its largest tensor, cold", run(ours, program=("-c", READ_ONE_TENSOR))
 
 
 def main() -> None:
@@ -116,7 +132,7 @@ def main() -> None:
     print(f"largest tensor {LARGEST_TENSOR / 1e6:.0f} MB, so the bound is {BOUND / 1e6:.0f} MB\n")
     print("| Command | Seconds | CPU seconds | Peak MB | Extra MB | GB/s after start-up | Load average |")
     print("|---|--:|--:|--:|--:|--:|--:|", flush=True)
-    largest = 0
+    exceeded = False
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         baseline = dict(measure_all(Path(scratch, "tiny"), TINY, 2))
         for name, found in measure_all(Path(scratch, "large"), LARGE, layers):
@@ -124,8 +140,8 @@ def main() -> None:
             speed = f"{report['bytes_read'] / report['seconds'] / 1e9:.2f}" if "bytes_read" in report else ""
             cells = f"{found.seconds:.1f} | {found.cpu_seconds:.1f} | {found.peak_bytes / 1e6:.0f} | {extra / 1e6:.0f}"
             print(f"| {name} | {cells} | {speed} | {found.load:.1f} |", flush=True)
-            largest = max(largest, extra)
-    sys.exit(largest > BOUND)
+            exceeded |= extra > BOUND + LARGEST_TENSOR * name.startswith("average")
+    sys.exit(exceeded)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,11 @@ from stagewise.pipeline.layout import Layout, Stage
 if TYPE_CHECKING:
     from stagewise.checkpoint.audit.planner import AuditedSavePlanner
     from stagewise.checkpoint.load.loader import LoadReport, load
+    from stagewise.checkpoint.load.mapping import Checkpoint
     from stagewise.checkpoint.load.reader import VerifiedStorageReader
     from stagewise.checkpoint.run.checkpointer import Checkpointer
+    from stagewise.checkpoint.run.reading import follow, open_checkpoint
+    from stagewise.checkpoint.run.retention import KeepBest
     from stagewise.checkpoint.run.schedule import SaveSchedule
     from stagewise.checkpoint.save.saver import SaveReport, save
     from stagewise.checkpoint.save.writer import AtomicStorageWriter
@@ -38,17 +41,21 @@ if TYPE_CHECKING:
 # These need torch, which takes seconds to import; `stagewise --help` must not wait for it.
 _ON_FIRST_USE = {
     "AtomicStorageWriter": "checkpoint.save.writer",
-    "VerifiedStorageReader": "checkpoint.load.reader",
     "AuditedSavePlanner": "checkpoint.audit.planner",
+    "Checkpoint": "checkpoint.load.mapping",
     "Checkpointer": "checkpoint.run.checkpointer",
+    "KeepBest": "checkpoint.run.retention",
     "LoadReport": "checkpoint.load.loader",
     "PretrainedReport": "huggingface.loading",
     "SaveReport": "checkpoint.save.saver",
     "SaveSchedule": "checkpoint.run.schedule",
     "TiedWeights": "pipeline.ties",
+    "VerifiedStorageReader": "checkpoint.load.reader",
+    "follow": "checkpoint.run.reading",
     "load": "checkpoint.load.loader",
     "load_pretrained": "huggingface.loading",
     "materialize": "pipeline.materialization",
+    "open_checkpoint": "checkpoint.run.reading",
     "plan_stages": "pipeline.planning",
     "save": "checkpoint.save.saver",
     "save_pretrained": "huggingface.saving",
@@ -58,6 +65,7 @@ _ON_FIRST_USE = {
 __all__ = [
     "AtomicStorageWriter",
     "AuditedSavePlanner",
+    "Checkpoint",
     "CheckpointNotFoundError",
     "CheckpointRemovedError",
     "Checkpointer",
@@ -65,6 +73,7 @@ __all__ = [
     "CorruptCheckpointError",
     "FolderInUseError",
     "IncompleteCheckpointError",
+    "KeepBest",
     "KeyCollisionError",
     "Layout",
     "LayoutError",
@@ -80,9 +89,11 @@ __all__ = [
     "TiedWeights",
     "UnsupportedCheckpointError",
     "VerifiedStorageReader",
+    "follow",
     "load",
     "load_pretrained",
     "materialize",
+    "open_checkpoint",
     "plan_stages",
     "save",
     "save_pretrained",

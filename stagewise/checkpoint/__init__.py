@@ -5,6 +5,7 @@ from stagewise.checkpoint.run.schedule import PREEMPTION_SIGNALS
 from stagewise.checkpoint.state.items import Item, Kind, collect
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import locate_file
+from stagewise.checkpoint.storage.store import without_secrets
 
 __all__ = [
     "PREEMPTION_SIGNALS",
@@ -16,4 +17,5 @@ __all__ = [
     "collect",
     "locate_file",
     "open_store",
+    "without_secrets",
 ]

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from stagewise.cli import diff, export, import_model, inspect, plan, repair, verify
+from stagewise.cli import average, diff, export, import_model, inspect, plan, repair, verify
 from stagewise.cli.terminal import STORAGE_FAILURE, say, text
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ app.command("inspect", short_help="Show what a checkpoint or a run's folder hold
 app.command("verify", short_help="Check that a checkpoint is whole and undamaged.")(verify.verify)
 app.command("diff", short_help="Compare two checkpoints of any layouts.")(diff.diff)
 app.command("repair", short_help="Join stages that were each numbered from 0.")(repair.repair)
+app.command("average", short_help="Write the mean of several steps' weights.")(average.average)
 app.command("export", short_help="Write a Hugging Face model or one torch.save file.")(export.export)
 app.command("import", short_help="Make a checkpoint of a Hugging Face model.")(import_model.import_model)
 app.command(

@@ -1,6 +1,7 @@
 """``stagewise inspect``: what a checkpoint or a run holds."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -32,8 +33,8 @@ def inspect(
       stagewise inspect outputs/checkpoint
       stagewise inspect s3://bucket/run/checkpoint/step-100 --keys
     """
+    from stagewise.checkpoint.run.step_folders import find_run
     from stagewise.tools.inspect import inspect_checkpoint, inspect_run
-    from stagewise.tools.paths import find_run
 
     with errors_as_one_line(as_json):
         if run := find_run(path):
@@ -54,6 +55,8 @@ def show_checkpoint(overview: "Overview", list_keys: bool) -> None:
         "size": f"{format_bytes(overview.bytes)} in {plural(overview.files, 'data file')}",
         "dtypes": ", ".join(f"{name} {format_bytes(size)}" for name, size in overview.dtypes.items()) or None,
         "degrees": format_degrees(overview.degrees) or None,
+        "metrics": _format_metrics(overview.metrics) or None,
+        **_format_provenance(overview.provenance),
     }
     say(text(overview.path, "bold"))
     table(["", ""], [(text(name, "dim"), value) for name, value in facts.items() if value is not None])
@@ -79,17 +82,20 @@ def show_checkpoint(overview: "Overview", list_keys: bool) -> None:
 
 def show_run(run: "RunOverview") -> None:
     say(text(run.path, "bold"))
+    with_metrics, with_reasons = any(row.metrics for row in run.steps), any(row.kept_for for row in run.steps)
     rows = [
         (
             row.step,
             text(row.health, "green" if row.health == "ok" else "red"),
             "" if row.bytes is None else format_bytes(row.bytes),
             ", ".join(row.state),
+            *([_format_metrics(row.metrics)] if with_metrics else []),
+            *([", ".join(row.kept_for)] if with_reasons else []),
             text(f"<- resume {row.problem}", "bold") if row.step == run.resume else row.problem,
         )
         for row in run.steps
     ]
-    table([">step", "health", ">size", "state", ""], rows)
+    table([">step", "health", ">size", "state", *["metrics"] * with_metrics, *["kept as"] * with_reasons, ""], rows)
     for name, content in run.not_steps.items():
         say(f"No checkpoint in {name}, only {content}.")
     if run.set_aside:
@@ -100,6 +106,21 @@ def show_run(run: "RunOverview") -> None:
         say("No step is committed, so the job would start from scratch.")
     else:
         say("A resume would stop with an error.")
+
+
+def _format_metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
+
+
+def _format_provenance(provenance: Mapping[str, Any]) -> dict[str, str]:
+    facts = {}
+    if when := provenance.get("written_at"):
+        facts["written"] = f"{when}, by Stagewise {provenance.get('stagewise')} on torch {provenance.get('torch')}"
+    if isinstance(source := provenance.get("loaded_from"), dict):
+        facts["loaded from"] = str(source.get("path"))
+    if isinstance(sources := provenance.get("average_of"), list):
+        facts["average of"] = ", ".join(str(each.get("path")) for each in sources if isinstance(each, dict))
+    return facts
 
 
 def _stage_map(overview: "Overview") -> None:

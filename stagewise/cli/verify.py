@@ -26,7 +26,7 @@ def verify(path: CheckpointOrRun, against: Against = None, as_json: AsJson = Fal
       stagewise verify old-run/step-500 --against Meta-Llama-3-8B/config.json
       stagewise verify outputs/checkpoint --json
     """
-    from stagewise.tools.paths import find_run
+    from stagewise.checkpoint.run.step_folders import find_run
     from stagewise.tools.verify import verify_checkpoint
 
     with errors_as_one_line(as_json):

@@ -22,6 +22,7 @@ from stagewise.checkpoint.save.transformers_record import (
     transformers_model,
 )
 from stagewise.checkpoint.state.items import Models, as_parts
+from stagewise.checkpoint.state.provenance import note_source
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
@@ -111,6 +112,7 @@ def load_pretrained(
         for name, value in initial.items():
             weights[name].copy_from(value)
         restore_computed_buffers(parts)
+        note_source(parts, str(folder), None)
 
     if reader.match.unused and collectives.is_coordinator:
         logger.warning("%s has %s, which the model has not.", location, summarize_names(reader.match.unused))

@@ -1,20 +1,23 @@
 """What a checkpoint or a run's folder holds, from its index alone. No tensor is read."""
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.index import Contents, Entry, Role, Shape
 from stagewise.checkpoint.format.key_patterns import split_optimizer_key, stage_prefix, without_stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.run.retention import Retention
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.save.transformers_record import without_assets
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.errors import (
     CheckpointNotFoundError,
+    ConfigError,
     CorruptCheckpointError,
     OutageError,
     StorageError,
@@ -28,7 +31,6 @@ from stagewise.tools.tensors import dtype_name
 from stagewise.tools.verify import name_findings
 
 _MOST_LISTINGS = 3
-_STEP = re.compile(r"step[-_]([0-9]{1,18})")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Overview:
     state: dict[str, State]
     findings: list[Finding]
     keys: list[Key]
+    metrics: Mapping[str, float]
+    provenance: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,10 @@ class StepRow:
     bytes: int | None = None
     state: tuple[str, ...] = ()
     problem: str = ""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+    kept_for: tuple[str, ...] = ()
+    """Why retention keeps it, by the rule that the newest step records."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +112,7 @@ def inspect_checkpoint(path: PathLike | Store) -> Overview:
     with open_step(path) as stored:
         contents = stored.contents
         findings = [*file_findings(stored), *coverage_findings(contents), *name_findings(contents, None)]
-        step = _step_of(stored)
+        step = stored.step()
     unique = _stored_once(contents, contents.entries)
     dtypes: Counter[str] = Counter()
     for entry in unique:
@@ -127,6 +135,8 @@ def inspect_checkpoint(path: PathLike | Store) -> Overview:
         state={role.value: _state(contents, role) for role in Role if contents.names(role)},
         findings=findings,
         keys=[_key(name, contents.entries[name]) for name in sorted(contents.entries, key=natural_key)],
+        metrics=contents.metrics,
+        provenance=contents.provenance,
     )
 
 
@@ -149,7 +159,16 @@ def inspect_run(run: RunFolder) -> RunOverview:
     newest = next((row for row in reversed(steps) if row.health not in ("damaged", "unfinished")), None)
     resume = newest.step if newest and newest.health == "ok" else None
     aside = sorted((name for name in run.store.names() if re.match(r"step_[0-9]+\.", name)), key=natural_key)
-    return RunOverview(str(run.store), steps, resume, aside, not_steps)
+    return RunOverview(str(run.store), _with_reasons(steps), resume, aside, not_steps)
+
+
+def _with_reasons(rows: list[StepRow]) -> list[StepRow]:
+    committed = [row for row in rows if row.bytes is not None]
+    with contextlib.suppress(LookupError, TypeError, AttributeError, ConfigError):  # No Checkpointer recorded a rule.
+        retention = Retention.from_json(committed[-1].provenance["retention"])
+        reasons = retention.reasons({row.step: row.metrics for row in committed})
+        return [replace(row, kept_for=tuple(reasons.get(row.step, ()))) for row in rows]
+    return rows
 
 
 def _step_row(run: RunFolder, step: int) -> StepRow | None:
@@ -177,24 +196,14 @@ def _step_row(run: RunFolder, step: int) -> StepRow | None:
     health = "damaged" if damage else "incomplete" if problems else "ok"
     state = tuple(role.value for role in Role if contents.names(role))
     first_problem = next((finding.message for finding in (*problems, *found)), "")
-    return StepRow(step, health, sum(contents.file_lengths().values()), state, first_problem)
+    return StepRow(
+        step, health, sum(contents.file_lengths().values()), state, first_problem, contents.metrics, contents.provenance
+    )
 
 
 def _describe_leftovers(store: Store) -> str:
     names = store.names()
     return "a Hugging Face model" if any(name.endswith(".safetensors") for name in names) else summarize_names(names, 3)
-
-
-def _step_of(stored: StoredCheckpoint) -> int | None:
-    step = stored.contents.details.get("step")
-    if step is None and (entry := stored.contents.entries.get("step")) and entry.dtype is None:
-        try:
-            step = stored.read("step")
-        except (CorruptCheckpointError, UnsupportedCheckpointError):
-            step = None
-    if isinstance(step, int):
-        return step
-    return int(found[1]) if (found := _STEP.match(stored.store.name)) else None
 
 
 def _key(name: str, entry: Entry) -> Key:

@@ -4,7 +4,7 @@ import re
 
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.run.step_folders import RunFolder
+from stagewise.checkpoint.run.step_folders import find_run
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX
@@ -20,14 +20,6 @@ def open_step(path: PathLike | Store) -> StoredCheckpoint:
     if not commit.holds_checkpoint(store):
         raise CheckpointNotFoundError(f"{store} {describe_non_checkpoint(store)}")
     return StoredCheckpoint(store)
-
-
-def find_run(path: PathLike | Store) -> RunFolder | None:
-    """The folder of steps that ``path`` is, or that it holds as a job's dump folder does."""
-    store = open_store(path)
-    if commit.holds_checkpoint(store):
-        return None
-    return next((run for run in map(RunFolder, (store, store.child("checkpoint"))) if run.step_folders()), None)
 
 
 def describe_non_checkpoint(store: Store) -> str:

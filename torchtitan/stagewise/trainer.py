@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torchtitan.components.tokenizer import build_hf_tokenizer
+from torchtitan.components.validate import BaseValidator
 from torchtitan.distributed import ParallelDims
 from torchtitan.distributed import utils as dist_utils
 from torchtitan.distributed.utils import clip_grad_norm_
@@ -28,6 +29,7 @@ from torchtitan.stagewise.parallel.precision import build_loss
 from torchtitan.stagewise.parallel.stage_builder import StageBuilder
 from torchtitan.stagewise.patches.device import gpu_count
 from torchtitan.stagewise.state.checkpoints import JobCheckpoints
+from torchtitan.stagewise.state.config_changes import config_record
 from torchtitan.stagewise.state.metrics import Metrics
 
 logger = logging.getLogger("stagewise")
@@ -52,7 +54,8 @@ class StagewiseTrainer(Trainer):
             _turn_off_gpu_settings(job_config)
         self.model_spec, model_args = resolve_model(job_config)
         self.details: dict[str, Any] = {
-            "model": model_record(job_config.model.name, job_config.model.flavor, model_args)
+            "model": model_record(job_config.model.name, job_config.model.flavor, model_args),
+            "config": config_record(job_config),
         }
         patches.group_experts_only_on_hopper(model_args)
         device = torch.device(upstream_tools.device_type, int(os.environ["LOCAL_RANK"]))
@@ -73,6 +76,9 @@ class StagewiseTrainer(Trainer):
             logger.warning("Only FSDP computes in more precision than training.dtype, so this job uses bfloat16.")
         self._steps_taken = 0
         self._grad_norm = torch.zeros(())
+        self._losses: list[torch.Tensor] = []
+        if job_config.validation.enable:
+            self.validator = _ValidatingOnce(self.validator)
         self.checkpointer = JobCheckpoints(self)
 
     def init_distributed(self) -> ParallelDims:
@@ -98,6 +104,7 @@ class StagewiseTrainer(Trainer):
 
     def train_step(self, data_iterator: Iterator[Any]) -> None:
         self.metrics_processor.tokens_seen += self.tokens_per_step
+        self._losses = []
         super().train_step(data_iterator)
         self._steps_taken += 1
         if self._steps_taken == 1 and self.step > 1:  # Upstream shortens the timeouts after step 1 only.
@@ -106,7 +113,22 @@ class StagewiseTrainer(Trainer):
 
     def forward_backward_step(self, *, global_valid_tokens: torch.Tensor, **batch: Any) -> torch.Tensor:
         self._builder.tokens_per_step = global_valid_tokens
-        return super().forward_backward_step(global_valid_tokens=global_valid_tokens, **batch)
+        loss = super().forward_backward_step(global_valid_tokens=global_valid_tokens, **batch)
+        self._losses.append(loss.detach())
+        return loss
+
+    def metrics_of_step(self, validate: bool) -> dict[str, float]:
+        """The losses that a checkpoint records. Upstream would validate only after the save, so that comes forward."""
+        if not self._losses:
+            return {}
+        dims, loss = self.parallel_dims, torch.stack(self._losses).sum()
+        total = dist_utils.dist_sum(loss, dims.get_optional_mesh("loss")) if dims.dp_cp_enabled else loss.item()
+        metrics = {"loss": self.metrics_processor.from_last_stage(total)[0]}
+        if validate and self.job_config.validation.enable and self.validator.should_validate(self.step):
+            self.validator.validate(self.model_parts, self.step)
+        if (validation := self.metrics_processor.last_validation) and validation[0] == self.step:
+            metrics["val_loss"] = validation[1]
+        return metrics
 
     def require_finite_step(self) -> None:
         """All ranks have the same gradient norm, so all raise. It waits for the device, so only a save asks."""
@@ -145,6 +167,21 @@ class StagewiseTrainer(Trainer):
             build_metrics_processor_fn=Metrics,
             state_dict_adapter=None,
         )
+
+
+class _ValidatingOnce(BaseValidator):
+    """Skips a step that was already validated for its checkpoint."""
+
+    def __init__(self, validator: BaseValidator) -> None:
+        self._validator = validator
+        self._last_step: int | None = None
+
+    def should_validate(self, step: int) -> bool:
+        return step != self._last_step and self._validator.should_validate(step)
+
+    def validate(self, model_parts: list[nn.Module], step: int) -> None:
+        self._last_step = step
+        self._validator.validate(model_parts, step)
 
 
 def _turn_off_gpu_settings(config: JobConfig) -> None:

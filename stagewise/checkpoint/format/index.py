@@ -91,6 +91,9 @@ class Contents:
     """``None`` for a checkpoint that Stagewise did not write."""
     mirrors: Mapping[str, str] = field(default_factory=dict)
     """For each data file that is shared with other steps, a second file with the same bytes."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+    """JSON data on when it was written, by which versions, and from what."""
 
     def names(self, role: Role) -> list[str]:
         return [name for name, entry in self.entries.items() if entry.role is role]

@@ -34,10 +34,18 @@ def likely_model_keys(contents: Contents) -> list[str]:
     names = [name for name in contents.names(Role.MODEL) if outer_name(name) == name]
     if not has_guessed_roles(contents):
         return names
-    for container in MODEL_CONTAINERS:
-        if nested := [name for name in names if contents.path_of(name)[:-1][: len(container)] == container]:
-            return nested
+    if container := model_container(contents):
+        return [name for name in names if contents.path_of(name)[:-1][: len(container)] == container]
     return [name for name in names if "." in name] or names
+
+
+def model_container(contents: Contents) -> tuple[str, ...]:
+    """The nested dict that the model is likely to be in, for a caller with no model. Empty for the top level."""
+    paths = [contents.path_of(name)[:-1] for name in contents.names(Role.MODEL)] if has_guessed_roles(contents) else []
+    for container in MODEL_CONTAINERS:
+        if any(path[: len(container)] == container for path in paths):
+            return container
+    return ()
 
 
 def find_model_keys(contents: Contents, model_names: Iterable[str], prefix: str) -> dict[str, list[str]]:
@@ -92,10 +100,16 @@ def unflatten(contents: Contents, values: Mapping[str, Any], depth: int = 0) -> 
 
 
 class CheckpointKeys:
-    """A checkpoint's keys, sorted for a load into a rank whose model has ``model_names``."""
+    """A checkpoint's keys, sorted for a load into a rank whose model has ``model_names``.
 
-    def __init__(self, stored: StoredCheckpoint, model_names: Collection[str]) -> None:
+    If the index was renamed, ``new_names`` serves for the names in stock DCP's lists of each group's parameters.
+    """
+
+    def __init__(
+        self, stored: StoredCheckpoint, model_names: Collection[str], new_names: Mapping[str, str] | None = None
+    ) -> None:
         contents = stored.contents
+        self._new_names = new_names or {}
         self.stored = stored
         self.entries = contents.entries
         self.foreign = has_guessed_roles(contents)
@@ -158,7 +172,7 @@ class CheckpointKeys:
                 self.settings.setdefault(parameter, {}).setdefault(slot, name)
         for group in numbered_groups.values():
             for member in self.stored.read(group["params"]) if "params" in group else ():
-                self.settings.setdefault(str(member), group)
+                self.settings.setdefault(self._new_names.get(str(member), str(member)), group)
 
 
 def _model_prefix(contents: Contents, model_names: Collection[str]) -> str:

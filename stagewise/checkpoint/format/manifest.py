@@ -1,6 +1,7 @@
 """``stagewise.json``: the versioned, self-checking list of what a checkpoint holds."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -26,6 +27,9 @@ def encode(contents: Contents, metadata: bytes) -> bytes:
         "metadata_checksum": xxhash.xxh3_64_hexdigest(metadata),
         **summary(contents),
         **({"mirrors": dict(contents.mirrors)} if contents.mirrors else {}),
+        # JSON has no spelling for NaN or infinity.
+        "metrics": {name: value if math.isfinite(value) else str(value) for name, value in contents.metrics.items()},
+        "provenance": dict(contents.provenance),
         "model_keys": contents.names(Role.MODEL),
         "entries": {name: _entry_to_json(entry) for name, entry in contents.entries.items()},
     }
@@ -67,6 +71,8 @@ def decode(raw: bytes, where: str) -> tuple[Contents, str]:
             save_id=body["save_id"],
             format_version=version,
             mirrors=dict(body.get("mirrors", {})),
+            metrics={name: float(value) for name, value in body.get("metrics", {}).items()},
+            provenance=dict(body.get("provenance", {})),
         )
         check_file_names(contents, where)
         if absent := [name for name in body["model_keys"] if name not in contents.entries]:

@@ -1,5 +1,7 @@
 """A committed checkpoint, open for reading in one process: ours or any other DCP folder."""
 
+import contextlib
+import re
 from typing import Any, Self
 
 import torch
@@ -9,7 +11,12 @@ from stagewise.checkpoint.format.chunk_reader import ChunkReader
 from stagewise.checkpoint.format.folder_names import step_number
 from stagewise.checkpoint.format.index import Contents, covers_once
 from stagewise.checkpoint.storage import PathLike, Store, open_store
-from stagewise.errors import CheckpointNotFoundError, CheckpointRemovedError, CorruptCheckpointError
+from stagewise.errors import (
+    CheckpointNotFoundError,
+    CheckpointRemovedError,
+    CorruptCheckpointError,
+    UnsupportedCheckpointError,
+)
 from stagewise.names import printable
 
 
@@ -43,6 +50,17 @@ class StoredCheckpoint:
             present = save_id == self.contents.save_id if save_id else self.store.size(commit.MANIFEST) is not None
         if not present:
             raise _removed(self.store) from None
+
+    def step(self) -> int | None:
+        """The step that it records or, failing that, that its folder is named for."""
+        step = self.contents.details.get("step")
+        if step is None and (entry := self.contents.entries.get("step")) and entry.dtype is None:
+            with contextlib.suppress(CorruptCheckpointError, UnsupportedCheckpointError):
+                step = self.read("step")
+        if isinstance(step, int):
+            return step
+        found = re.match(r"step[-_]([0-9]{1,18})", self.store.name)
+        return int(found[1]) if found else None
 
     def read(self, name: str) -> Any:
         """One whole tensor on the CPU, or one value."""

@@ -20,8 +20,10 @@ from stagewise.checkpoint.load.exclusion import Exclusion
 from stagewise.checkpoint.load.matching import Match, judge
 from stagewise.checkpoint.load.planner import MatchedTensorsPlanner
 from stagewise.checkpoint.load.reader import SelectedTensorsReader
+from stagewise.checkpoint.load.renaming import Rename, renamed
 from stagewise.checkpoint.state.items import Models, as_parts, model_keys
 from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers
+from stagewise.checkpoint.state.provenance import note_source
 from stagewise.checkpoint.state.restore_model import ModelRestore
 from stagewise.checkpoint.state.restore_optimizer import OptimizerRestore
 from stagewise.checkpoint.storage import PathLike, Store
@@ -59,6 +61,8 @@ class LoadReport:
     seconds: float = 0.0
     cast: list[str] = field(default_factory=list)
     """Model keys that were saved in another floating-point dtype. Their optimizer state is cast with them."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """What ``Checkpointer.save`` was given."""
 
 
 def load(
@@ -69,6 +73,7 @@ def load(
     strict: bool = True,
     layout: Layout | None = None,
     exclude: Collection[str] = (),
+    rename: Rename | None = None,
     require_optimizer: bool = True,
     process_group: dist.ProcessGroup | None = None,
 ) -> LoadReport:
@@ -85,6 +90,8 @@ def load(
         layout: The present layout. With it, a tied weight that was saved under one name fills all its names.
         exclude: What to leave unread: "model", "optimizer", "extra", "per_rank", top-level keys of the last two,
             or modules and keys of the model, with their optimizer state. A child called ``model`` is "model.".
+        rename: Stored prefixes with the model's, such as ``{"backbone.": "encoder."}``, or a function from a stored
+            key of the model to the new one. Optimizer state follows its parameter, and ``exclude`` takes the new names.
         require_optimizer: If false, a checkpoint of weights alone loads and leaves ``optimizer`` as it is.
         process_group: The ranks that take part; by default all, over gloo.
     """
@@ -93,7 +100,7 @@ def load(
     with contextlib.ExitStack() as stack:
         with collectives.all_or_none("matching names"):
             stored = stack.enter_context(StoredCheckpoint(path))
-            restore = _Restore(stored, model, optimizer, layout, Exclusion(exclude))
+            restore = _Restore(stored, model, optimizer, layout, Exclusion(exclude), rename)
             match = restore.match(require_optimizer)
         matches = collectives.gather(match)
         verdict = collectives.on_coordinator("matching names", lambda: judge(restore.stored_keys, matches, strict))
@@ -113,6 +120,7 @@ def load(
         per_rank=per_rank,
         degrees=stored.contents.degrees,
         details=stored.contents.details,
+        metrics=stored.contents.metrics,
         format_version=stored.contents.format_version,
         bytes_read=stored.chunks.bytes_read,
         seconds=time.monotonic() - started,
@@ -124,14 +132,26 @@ class _Restore:
     """One rank's side of a load."""
 
     def __init__(
-        self, stored: StoredCheckpoint, model: Models, optimizer: Optimizers, layout: Layout | None, exclude: Exclusion
+        self,
+        stored: StoredCheckpoint,
+        model: Models,
+        optimizer: Optimizers,
+        layout: Layout | None,
+        exclude: Exclusion,
+        rename: Rename | None,
     ) -> None:
         if layout is not None and not isinstance(layout, Layout):
             raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
         self._exclude = exclude
         parts = as_parts(model)
         keys = model_keys(parts)
-        self.stored_keys = CheckpointKeys(stored, {key.name for key in keys})
+        new_names = None
+        if rename is not None:
+            stored.contents, new_names = renamed(stored.contents, rename)
+        self._parts, self._is_renamed = parts, rename is not None
+        self._step: int | None = None
+        self._values = {key.name: key.value for key in keys}
+        self.stored_keys = CheckpointKeys(stored, self._values.keys(), new_names)
         excluded = {key.name for key in keys if exclude.covers(key.name)}
         self._model = ModelRestore(parts, [key for key in keys if key.name not in excluded], self.stored_keys, layout)
         self._optimizers = [] if Role.OPTIMIZER in exclude.roles else as_optimizers(optimizer)
@@ -156,10 +176,12 @@ class _Restore:
             loads_optimizer=bool(self._optimizers),
             unused_exclusions=exclude.unused,
             matched=None if Role.MODEL in exclude.roles and not self._optimizers else model.matched,
+            missing_shapes={} if self._is_renamed else {name: _shape(self._values[name]) for name in model.missing},
         )
 
     def read(self, collectives: Collectives) -> tuple[dict[str, Any], dict[str, Any]]:
         stored = self.stored_keys.stored
+        self._step = stored.step()
         per_rank = self._per_rank if stored.contents.world_size == collectives.size else []
         own = [name for name in per_rank if stored.contents.path_of(name)[1] == str(collectives.rank)]
         values = self.stored_keys.read_nested(self._extra, 0), self.stored_keys.read_nested(own, 2)
@@ -176,9 +198,14 @@ class _Restore:
     def apply(self) -> None:
         if Role.MODEL not in self._exclude.roles:
             self._model.apply()
+            note_source(self._parts, str(self.stored_keys.stored.store), self._step)
         self._optimizer.apply()
 
     def _wanted(self, names: list[str], role: Role, depth: int) -> list[str]:
         path_of = self.stored_keys.stored.contents.path_of
         wanted = [name for name in names if not self._exclude.covers(str(path_of(name)[depth]))]
         return [] if role in self._exclude.roles else wanted
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape) if isinstance(value, torch.Tensor) else ()

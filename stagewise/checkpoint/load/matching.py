@@ -1,11 +1,13 @@
 """Whether a checkpoint fits the model that all ranks hold together, and the error if it does not."""
 
+import json
 import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stagewise.checkpoint.format.index import SCALARS_KEY, STATE_PREFIX, Role
-from stagewise.checkpoint.format.keys import CheckpointKeys
+from stagewise.checkpoint.format.keys import CheckpointKeys, model_container
+from stagewise.checkpoint.load.renaming import suggest_prefixes
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
 
@@ -25,6 +27,8 @@ class Match(NamedTuple):
     unused_exclusions: set[str]
     matched: int | None
     """How many of the model's tensors the checkpoint has. ``None`` if the load is for no tensor of the model."""
+    missing_shapes: dict[str, tuple[int, ...]]
+    """To suggest a rename by. Empty if the load has one."""
 
 
 class Verdict(NamedTuple):
@@ -56,11 +60,13 @@ def judge(stored_keys: CheckpointKeys, matches: Sequence[Match], strict: bool) -
     if strict and (missing or mismatched or unexpected):
         raise IncompleteCheckpointError(
             _describe_mismatch(str(stored_keys.stored.store), missing, mismatched, unexpected)
+            + _suggestion(stored_keys, matches, unexpected)
         )
     counts = [match.matched for match in matches if match.matched is not None]
     if counts and not any(counts):
         raise IncompleteCheckpointError(
             _describe_no_match(str(stored_keys.stored.store), missing, mismatched, unexpected)
+            + _suggestion(stored_keys, matches, unexpected)
         )
     return Verdict(
         _in_order([missing, mismatched]),
@@ -68,6 +74,21 @@ def judge(stored_keys: CheckpointKeys, matches: Sequence[Match], strict: bool) -
         _in_order(match.fresh for match in matches),
         _in_order(match.cast for match in matches),
     )
+
+
+def _suggestion(stored_keys: CheckpointKeys, matches: Sequence[Match], unexpected: set[str]) -> str:
+    contents = stored_keys.stored.contents
+    missing = {name: shape for match in matches for name, shape in match.missing_shapes.items()}
+    container = "".join(f"{level}." for level in model_container(contents))
+    stored = {
+        name.removeprefix(container): contents.entries[name].shape
+        for name in stored_keys.model
+        if name in contents.entries
+    }
+    prefixes = suggest_prefixes(stored, missing, {name.removeprefix(container) for name in unexpected} & stored.keys())
+    if not prefixes:
+        return ""
+    return f"\nIf modules were renamed, the names and shapes fit with rename={printable(json.dumps(prefixes))}."
 
 
 def _in_order(groups: Iterable[Iterable[str]]) -> list[str]:

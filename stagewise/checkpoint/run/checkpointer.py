@@ -8,20 +8,22 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.load.loader import LoadReport, load
 from stagewise.checkpoint.run.locked_folder import LockedFolder
-from stagewise.checkpoint.run.resume import resume_newest
-from stagewise.checkpoint.run.retention import Retention, is_count
+from stagewise.checkpoint.run.resume import has_rolled_back, resume_newest
+from stagewise.checkpoint.run.retention import KeepBest, Retention
+from stagewise.checkpoint.run.step_arguments import checked, merged_metrics
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.save.background import BackgroundSave
 from stagewise.checkpoint.save.saver import Saver, SaveReport, empty_contents
 from stagewise.checkpoint.save.staging import Stager
 from stagewise.checkpoint.save.transformers_record import transformers_details
-from stagewise.checkpoint.state.items import Item, Models, collect
+from stagewise.checkpoint.state.items import Item, Models, as_parts, collect
 from stagewise.checkpoint.state.optimizers import Optimizers
+from stagewise.checkpoint.state.provenance import provenance
 from stagewise.checkpoint.storage import PathLike, open_store
 from stagewise.errors import ConfigError
 from stagewise.pipeline.layout import Layout
@@ -37,7 +39,9 @@ class Checkpointer:
         model: This rank's module, or its list of stages.
         optimizer: One optimizer or a list.
         layout: From ``plan_stages``. With it, each save is also checked against the unsplit model.
-        keep: How many steps to keep; 0 keeps all.
+        keep: How many of the newest steps to keep; 0 keeps all.
+        keep_every: Besides those, keep each step that is a multiple of this.
+        keep_best: Besides those, keep the best steps by one of the ``metrics`` of ``save``.
         background: Return from ``save`` once the state is audited and copied to host memory, and write it on a thread.
             The loop may then change anything, in any way. The save's error is raised by the next call.
         read_only: Only resume: lock nothing, and move or delete nothing.
@@ -56,6 +60,8 @@ class Checkpointer:
         optimizer: Optimizers = None,
         layout: Layout | None = None,
         keep: int = 0,
+        keep_every: int = 0,
+        keep_best: KeepBest | None = None,
         background: bool = False,
         read_only: bool = False,
         degrees: Mapping[str, int] | None = None,
@@ -70,6 +76,7 @@ class Checkpointer:
         self._stager = Stager() if background else None
         self._pending: BackgroundSave | None = None
         self._callback_thread: int | None = None
+        self._rolled_back_to: int | None = None
         self._resources = contextlib.ExitStack()
         # Groups of its own: a background save must never interleave with training's collectives, or with ours.
         self._collectives = self._resources.enter_context(Collectives.on_new_group(timeout))
@@ -80,7 +87,8 @@ class Checkpointer:
         try:
             with self._collectives.all_or_none("checking the arguments"):
                 self.folder = RunFolder(open_store(folder))
-                self._locked_folder = LockedFolder(self.folder, Retention(keep))
+                self._retention = Retention(keep, keep_every, keep_best)
+                self._locked_folder = LockedFolder(self.folder, self._retention)
             if self._writable:
                 self._resources.callback(self._locked_folder.close)
                 self._locked_folder.open(self._collectives)
@@ -107,12 +115,19 @@ class Checkpointer:
         self.wait()
         return self._collectives.on_coordinator("listing the steps", self.folder.steps)
 
-    def resume(self, step: int | None = None, *, exclude: Collection[str] = ()) -> LoadReport | None:
+    def resume(
+        self, step: int | None = None, *, exclude: Collection[str] = (), once: bool = False
+    ) -> LoadReport | None:
         """Load the newest step that verifies, or exactly ``step``. ``None`` means that the folder has no checkpoint.
 
         Later steps, damaged or abandoned, are set aside and never deleted. ``exclude`` is as for ``load``.
+        ``once`` is for a ``step`` that stands in a config: if the newest step was saved after such a rollback to
+        it, that one is resumed, so a restart does not abandon the progress since.
         """
         self._begin("resume")
+        self._rolled_back_to = step if once else None
+        if once and step is not None and self._writable and has_rolled_back(self._collectives, self.folder, step):
+            step = None
 
         def load_step(number: int) -> LoadReport:
             report = load(
@@ -138,22 +153,32 @@ class Checkpointer:
         extra: Mapping[str, Any] | None = None,
         per_rank: Mapping[str, Any] | None = None,
         details: Mapping[str, Any] | None = None,
+        metrics: Mapping[str, SupportsFloat] | None = None,
     ) -> SaveReport | None:
-        """Save ``step-<step>``, then delete what ``keep`` no longer covers. In the background it returns ``None``."""
-        return self.save_items(step, lambda: self._collect(extra, per_rank), details)
+        """Save ``step-<step>``, then delete the steps that have expired. In the background it returns ``None``.
+
+        ``metrics`` are numbers to record in the step, for ``keep_best`` and for readers. Any rank may give one, and
+        the ranks that do must agree. The other arguments are as for ``stagewise.save``.
+        """
+        return self.save_items(step, lambda: self._collect(extra, per_rank), details, metrics=metrics)
 
     def save_items(
-        self, step: int, items: Callable[[], list[Item]], details: Mapping[str, Any] | None = None
+        self,
+        step: int,
+        items: Callable[[], list[Item]],
+        details: Mapping[str, Any] | None = None,
+        *,
+        metrics: Mapping[str, SupportsFloat] | None = None,
     ) -> SaveReport | None:
         """As ``save``, for callers that choose or convert the named state themselves."""
         if not self._writable:
             raise ConfigError("this Checkpointer is closed or read-only, so it cannot save.")
         self._begin("save")
         if not self._stager:
-            return self._prepare(step, items, details)()
+            return self._prepare(step, items, details, metrics)()
         pending = BackgroundSave()
         try:
-            pending.start(self._prepare(step, items, details))
+            pending.start(self._prepare(step, items, details, metrics))
         except Exception as error:
             pending.fail(error)
         self._pending = pending
@@ -195,19 +220,25 @@ class Checkpointer:
         return collect(self._model, self._optimizer, extra, per_rank, self._collectives.rank)
 
     def _prepare(
-        self, step: int, items: Callable[[], list[Item]], details: Mapping[str, Any] | None
+        self,
+        step: int,
+        items: Callable[[], list[Item]],
+        details: Mapping[str, Any] | None,
+        metrics: Mapping[str, SupportsFloat] | None,
     ) -> Callable[[], SaveReport]:
         """Do all that reads live state, and return the rest of the save."""
         collectives, started = self._save_collectives, time.monotonic()
-        steps = collectives.gather(step if is_count(step) else repr(step))
-        with collectives.coordinator_decides("checking the step"):
-            if not all(is_count(given) and given == step for given in steps):
-                listed = ", ".join(dict.fromkeys(map(str, steps)))
-                raise ConfigError(f"all ranks must save the same step, a whole number from 0 up; they gave {listed}.")
         with collectives.all_or_none("checking the arguments"):
+            own = checked(step, metrics)
             contents = empty_contents(self._layout, self._degrees, {"step": step, **(details or {})})
+        given = collectives.gather(own)
+        with collectives.coordinator_decides("checking the arguments"):
             if collectives.is_coordinator:
+                contents.metrics = merged_metrics(given)
                 contents.details = {**transformers_details(self._model), **contents.details}
+                run = {"retention": self._retention.to_json(), "rolled_back_to": self._rolled_back_to}
+                contents.provenance = provenance(as_parts(self._model)) | run
+                self._locked_folder.check_metrics(step, contents.metrics)
         store = self.folder.step(step)
         state = self._saver.prepare(store, items, self._layout, self._stager)
 

@@ -6,7 +6,7 @@ import uuid
 
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.run.lock import FolderLock, lock_folder
-from stagewise.checkpoint.run.retention import Retention
+from stagewise.checkpoint.run.retention import Metrics, Retention
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage.visibility import wait_for_file
 from stagewise.errors import StorageError
@@ -24,6 +24,7 @@ class LockedFolder:
         self._retention = retention
         self._lock: FolderLock | None = None
         self._last_step: int | None = None
+        self._has_warned = False
 
     def open(self, collectives: Collectives) -> None:
         """Lock the folder, clear what dead saves left, and show that all ranks see it. It is collective."""
@@ -41,6 +42,16 @@ class LockedFolder:
         lock, self._lock = self._lock, None
         if lock:
             lock.release()
+
+    def check_metrics(self, step: int, metrics: Metrics) -> None:
+        """Warn once if ``keep_best`` cannot work, as when its metric is misspelt."""
+        best = self._retention.keep_best
+        if best and best.metric not in metrics and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Step %d has no metric %r (it has: %s), so keep_best will not keep it, nor any other step without one.",
+                *(step, best.metric, ", ".join(metrics) or "none"),
+            )
 
     def before_write(self) -> None:
         """Raise if the folder is no longer this job's."""
@@ -64,6 +75,10 @@ class LockedFolder:
     def _lock_and_mark(self) -> bytes:
         self._lock = lock_folder(self._folder.store)
         self._folder.clear_leftovers()
+        if not self._retention.keep and (self._retention.keep_every or self._retention.keep_best):
+            logger.warning(
+                "keep is 0, which keeps all steps. For keep_every and keep_best to matter, set it to 1 or more."
+            )
         token = uuid.uuid4().hex.encode()
         self._folder.store.put(_PROBE_FILE, token)
         return token

@@ -31,6 +31,19 @@ def resume_newest(
     return _resume_listed(collectives, folder, wanted, load_step, writable)
 
 
+def has_rolled_back(collectives: Collectives, folder: RunFolder, step: int) -> bool:
+    """Whether the run's newest step was saved after a rollback to ``step``."""
+    if collectives.on_coordinator("listing the steps", folder.newest_provenance).get("rolled_back_to") != step:
+        return False
+    if collectives.is_coordinator:
+        logger.warning(
+            "The run was already rolled back to step %d, so it goes on from its newest step. "
+            "To roll back to it again, move the later steps out of %s.",
+            *(step, folder.store),
+        )
+    return True
+
+
 def _resume_listed(
     collectives: Collectives,
     folder: RunFolder,

@@ -1,17 +1,25 @@
 """A run's folder of ``step-N`` checkpoints: which steps count, which to delete, and which to set aside."""
 
+import contextlib
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.folder_names import name_aside, step_name, step_number
-from stagewise.checkpoint.run.retention import Retention
-from stagewise.checkpoint.storage import Store
-from stagewise.errors import OutageError, StagewiseError, StorageError
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.run.retention import Metrics, Retention
+from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.errors import CorruptCheckpointError, OutageError, StagewiseError, StorageError
 from stagewise.names import printable
 
 logger = logging.getLogger("stagewise")
+
+
+class _Committed(NamedTuple):
+    save_id: str
+    metrics: Metrics
 
 
 class RunFolder:
@@ -19,6 +27,7 @@ class RunFolder:
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self._known: dict[int, _Committed] = {}
 
     def step(self, step: int) -> Store:
         return self.store.child(step_name(step))
@@ -54,18 +63,37 @@ class RunFolder:
     def delete_expired(self, retention: Retention, newest: int) -> None:
         """Apply ``retention`` to the checkpoints that Stagewise committed up to step ``newest``."""
         earlier = [step for step in self.step_folders() if step <= newest]
-        if not retention.expired(earlier):
+        if not 0 < retention.keep < len(earlier):
             return
-        save_ids: dict[int, str] = {}
+        known = self._known = {step: self._known[step] for step in earlier if step in self._known and step < newest}
 
-        def identify(step: int) -> None:
-            if save_id := commit.own_save_id(self.step(step)):
-                save_ids[step] = save_id
+        def look_at(step: int) -> None:
+            before, store = known.pop(step, None), self.step(step)
+            if not (save_id := commit.own_save_id(store)):
+                commit.discard(store)
+            elif before and before.save_id == save_id:
+                known[step] = before
             else:
-                commit.discard(self.step(step))
+                known[step] = _Committed(save_id, _metrics_of(store) if retention.keep_best else {})
 
-        self._for_each(earlier, identify)
-        self._for_each(retention.expired(list(save_ids)), lambda step: commit.retire(self.step(step), save_ids[step]))
+        # Periodic steps pile up. One is looked at again only when it takes a place that another step could have.
+        seen: set[int] = set()
+        while True:
+            reasons = retention.reasons({step: committed.metrics for step, committed in known.items()})
+            unsure = [step for step in earlier if step not in seen and reasons.get(step) != [retention.periodic_reason]]
+            if not unsure:
+                break
+            seen.update(unsure)
+            self._for_each(unsure, look_at)
+        expired = sorted((step for step in reasons if not reasons[step]), reverse=True)
+        self._for_each(expired, lambda step: commit.retire(self.step(step), known[step].save_id))
+
+    def newest_provenance(self) -> Mapping[str, Any]:
+        """That of the newest step whose index is not damaged."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(CorruptCheckpointError):
+                return StoredCheckpoint(self.step(step)).contents.provenance
+        return {}
 
     def set_aside(self, step: int, reason: str) -> Store:
         """Take a step out of the run without deleting it, and return where it went."""
@@ -85,6 +113,22 @@ class RunFolder:
                 raise
             except StagewiseError as error:
                 logger.warning("%s was not cleared up: %s", store, error)
+
+
+def find_run(path: PathLike | Store) -> RunFolder | None:
+    """The folder of steps that ``path`` is, or that it holds as a job's dump folder does."""
+    store = open_store(path)
+    if commit.holds_checkpoint(store):
+        return None
+    return next((run for run in map(RunFolder, (store, store.child("checkpoint"))) if run.step_folders()), None)
+
+
+def _metrics_of(store: Store) -> Metrics:
+    """A step with a damaged index must not take a sound one's place among the best."""
+    try:
+        return StoredCheckpoint(store).contents.metrics
+    except CorruptCheckpointError:
+        return {}
 
 
 def _may_hold_checkpoint(store: Store) -> bool:

@@ -23,8 +23,9 @@ from stagewise.checkpoint.save.planner import AssignedShardsPlanner, AuditedWrit
 from stagewise.checkpoint.save.staging import Stager
 from stagewise.checkpoint.save.transformers_record import transformers_details
 from stagewise.checkpoint.save.writer import as_json_data
-from stagewise.checkpoint.state.items import Item, Models, collect
+from stagewise.checkpoint.state.items import Item, Models, as_parts, collect
 from stagewise.checkpoint.state.optimizers import Optimizers
+from stagewise.checkpoint.state.provenance import provenance
 from stagewise.checkpoint.state.shards import LocalShard, local_shards
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import IncompleteCheckpointError, KeyCollisionError, LayoutError, StagewiseError
@@ -183,5 +184,6 @@ def save(
         store, contents = open_store(path), empty_contents(layout, degrees, details)
         if collectives.is_coordinator:
             contents.details = {**transformers_details(model), **contents.details}
+            contents.provenance = provenance(as_parts(model))
     state = saver.prepare(store, lambda: collect(model, optimizer, extra, per_rank, collectives.rank), layout)
     return saver.write(store, state, contents, started, link_frozen)

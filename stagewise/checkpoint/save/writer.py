@@ -19,6 +19,7 @@ from stagewise.checkpoint.format.data_file import DataFile, data_file_name
 from stagewise.checkpoint.format.index import Chunk, Contents, Entry, covers_once
 from stagewise.checkpoint.format.key_patterns import guess_role
 from stagewise.checkpoint.format.subclasses.parts import is_wrapper
+from stagewise.checkpoint.state.provenance import provenance
 from stagewise.checkpoint.state.subclasses import reads_as_its_inner_tensor
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.visibility import not_shared, wait_for_file
@@ -179,7 +180,7 @@ class AtomicStorageWriter(StorageWriter):
                 f"the ranks together did not write {summarize_names(torn)} exactly once, so nothing was committed. "
                 "Every rank that holds a shard must take part, and all must shard a tensor in the same way."
             )
-        return Contents(entries, details={**self._details, "foreign_names": True})
+        return Contents(entries, details={**self._details, "foreign_names": True}, provenance=provenance())
 
     def _report(self, metadata: Metadata, contents: Contents, results: list[list[WriteResult]]) -> None:
         """Complete the metadata that ``dcp.save`` returns on every rank."""

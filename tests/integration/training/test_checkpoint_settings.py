@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from stagewise import follow
 from tests.integration.training import jobs
 from tests.integration.training.scenarios import live_state
 
@@ -17,12 +18,28 @@ def test_a_changed_lr_and_layout_take_effect_and_the_log_says_so(finished_run):
     output = jobs.train(finished_run, f"--training.steps 10 {changes} {decay}")
     assert "optimizer.lr changed from 0.0008 to 0.0002" in output
     assert "saved as PP=2, resumed as PP=2 (4 stages)" in output
+    assert "training.steps was 8 and is 10" in output
     # The last 5 of 10 steps decay linearly to zero, which steps 9 and 10 reach two fifths and one fifth of.
     rates = dict(jobs.curve(finished_run, "lr"))
     assert [rates[step] for step in (8, 9, 10)] == pytest.approx([8e-4, 2e-4 * 2 / 5, 2e-4 / 5])
     assert jobs.curve(finished_run, "n_tokens_seen") == [(step, step * 8 * 64) for step in range(1, 11)]
     [(step, loss)] = jobs.curve(finished_run, "validation_metrics/loss")
     assert step == 10 and 5 < loss < 8
+
+
+def test_the_best_and_the_periodic_steps_are_kept_with_the_losses_that_were_logged(tmp_path):
+    keep = "--checkpoint.keep_latest_k 1 --checkpoint.keep_every 3 --checkpoint.keep_best 1"
+    validation = "--checkpoint.keep_best_by val_loss --validation.enable --validation.steps 1 --validation.freq 2"
+    batches = "--parallelism.data_parallel_shard_degree 2 --training.local_batch_size 4 --training.global_batch_size 16"
+    jobs.train(tmp_path, f"{jobs.NARROW} --training.steps 7 --checkpoint.interval 1 {keep} {validation} {batches}")
+    losses, validated = dict(jobs.curve(tmp_path)), jobs.curve(tmp_path, "validation_metrics/loss")
+    assert [step for step, _ in validated] == [1, 2, 4, 6]
+    best, _ = min(validated, key=lambda pair: pair[1])
+    steps = {checkpoint.step: checkpoint.metrics for checkpoint in follow(tmp_path / "outputs", timeout=0)}
+    assert set(steps) == {3, 6, 7, best}
+    for step, metrics in steps.items():
+        logged = {"loss": losses[step]} | ({"val_loss": dict(validated)[step]} if step in dict(validated) else {})
+        assert metrics == pytest.approx(logged, rel=1e-6)
 
 
 def test_a_rollback_sets_later_steps_aside_and_a_weights_only_end_resumes_with_a_warning(finished_run, eight_steps):
@@ -33,8 +50,11 @@ def test_a_rollback_sets_later_steps_aside_and_a_weights_only_end_resumes_with_a
     saved = jobs.read_checkpoint(jobs.step_folder(finished_run, 6))
     assert len(saved) == 57 and {tensor.dtype for tensor in saved.values()} == {torch.bfloat16}
 
-    output = jobs.train(finished_run, f"--training.steps 7 --checkpoint.keep_latest_k 1 {PROBE}")
-    assert "Resumed step 6, weights only," in output
+    # The setting is still there, as at an automatic restart.
+    output = jobs.train(
+        finished_run, f"--checkpoint.load_step 4 --training.steps 7 --checkpoint.keep_latest_k 1 {PROBE}"
+    )
+    assert "Resumed step 6, weights only," in output and "already rolled back to step 4" in output
     jobs.assert_identical(live_state(finished_run, 6), {name: tensor.float() for name, tensor in saved.items()})
     assert dict(jobs.curve(finished_run))[7] == pytest.approx(dict(jobs.curve(eight_steps.folder))[7], rel=1e-2)
     assert listing(finished_run) == ["step-7", "step_8.abandoned"]

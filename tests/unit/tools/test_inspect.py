@@ -2,8 +2,8 @@ import pytest
 
 import stagewise
 from stagewise.checkpoint.format.chunk_reader import ChunkReader
+from stagewise.checkpoint.run.step_folders import find_run
 from stagewise.tools.inspect import inspect_checkpoint, inspect_run
-from stagewise.tools.paths import find_run
 from tests.unit.tools.samples import Toy, stages_of, stock_save, trained, with_prefixes
 
 BLOCK_BYTES, TABLE_BYTES = 4 * (16 + 4), 4 * 40

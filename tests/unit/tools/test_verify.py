@@ -10,11 +10,11 @@ from torch import nn
 import stagewise
 from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import Role
+from stagewise.checkpoint.run.step_folders import find_run
 from stagewise.errors import ConfigError
 from stagewise.huggingface.model_config import read_model_config
 from stagewise.tools.diff import diff_checkpoints
 from stagewise.tools.inspect import inspect_checkpoint, inspect_run
-from stagewise.tools.paths import find_run
 from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.verify import verify_checkpoint
 from tests.unit.tools.samples import Toy, flip_a_bit_of, full_state, stages_of, stock_save, trained, with_prefixes

@@ -64,6 +64,9 @@ def _checkpoints(job: Values) -> Iterator[Problem]:
     for switch, needed, reason in _NEEDS:
         if job[switch] and not job[needed]:
             yield Problem((switch, needed), f"{switch} needs {needed}, because {reason}. Add --{needed}.")
+    by = "checkpoint.keep_best_by"
+    if job["checkpoint.keep_best"] and job[by] == "val_loss" and not job["validation.enable"]:
+        yield Problem((by, "validation.enable"), f'{by} = "val_loss" needs validation. Add --validation.enable.')
     seed = "checkpoint.create_seed_checkpoint"
     if job[seed] and job["checkpoint.load_only"]:
         yield Problem((seed, "checkpoint.load_only"), f"{seed} saves, which checkpoint.load_only forbids. Drop one.")

@@ -59,6 +59,15 @@ class Checkpoint(upstream.Checkpoint):
     keep_latest_k: int = 10
     """How many checkpoints to keep; 0 keeps all. 1 is safe: a step goes only once a newer one is committed."""
 
+    keep_every: int = 0
+    """Besides the latest, keep each step that is a multiple of this. 0 turns it off."""
+
+    keep_best: int = 0
+    """Besides the latest, keep this many steps with the lowest `keep_best_by`."""
+
+    keep_best_by: Literal["loss", "val_loss"] = "loss"
+    """The training loss of the saved step, or its validation loss. A step that was not validated has none."""
+
     last_save_model_only: bool = False
     """Keep only the weights at the last step. Off, a finished run can be extended."""
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torchtitan.config import TORCH_DTYPE_MAP
 
-from stagewise import Checkpointer, ConfigError, LoadReport, SaveSchedule, load, load_pretrained
+from stagewise import Checkpointer, ConfigError, KeepBest, LoadReport, SaveSchedule, load, load_pretrained
 from stagewise.checkpoint import Collectives, Item, PathLike, collect
 from stagewise.huggingface import CONFIG_FILE, model_folder, model_folder_on_all_ranks
 from stagewise.names import printable
 from torchtitan.stagewise.models.registry import PRETRAINED, TRANSFORMERS, model_record
 from torchtitan.stagewise.models.transformers_model import TransformersArgs
-from torchtitan.stagewise.state.config_changes import differences
+from torchtitan.stagewise.state.config_changes import config_changes, differences
 from torchtitan.stagewise.state.hf_export import export_to_hf
 from torchtitan.stagewise.state.hf_import import details_of_hf, load_hf_weights
 from torchtitan.stagewise.state.job_state import JobState, TrainerState
@@ -51,6 +51,8 @@ class JobCheckpoints:
                     optimizer=trainer.optimizers,
                     layout=trainer.layout,
                     keep=settings.keep_latest_k,
+                    keep_every=settings.keep_every,
+                    keep_best=KeepBest(settings.keep_best_by, settings.keep_best) if settings.keep_best else None,
                     background=settings.async_mode != "disabled",
                     read_only=not self.saves,
                     degrees=self._state.degrees,
@@ -71,7 +73,7 @@ class JobCheckpoints:
             if wants_initial:
                 logger.warning("checkpoint.enable is off, so the initial checkpoint is not loaded.")
         elif report := self._checkpointer.resume(
-            None if step == -1 else step, exclude=excluded & {"model", "optimizer"}
+            None if step == -1 else step, exclude=excluded & {"model", "optimizer"}, once=True
         ):
             if wants_initial:
                 logger.info("The job's own folder has a checkpoint, so the initial one is not used.")
@@ -97,12 +99,15 @@ class JobCheckpoints:
         if not self.saves or not (decision.save or last_step or first):
             return
         self._trainer.require_finite_step()
+        metrics = self._trainer.metrics_of_step(validate=not decision.stop)  # A stop signal leaves no time.
         started = time.monotonic()
         if last_step and (self._settings.last_save_model_only or curr_step == 0):
-            self._save_weights(curr_step)
+            self._save_weights(curr_step, metrics)
         else:
             shared, own = self._state.capture()
-            self._checkpointer.save(curr_step, extra=shared, per_rank=own, details=self._trainer.details)
+            self._checkpointer.save(
+                curr_step, extra=shared, per_rank=own, details=self._trainer.details, metrics=metrics
+            )
         self._blocked = curr_step, time.monotonic() - started
 
     def maybe_wait_for_staging(self) -> None:
@@ -129,6 +134,8 @@ class JobCheckpoints:
         logger.info(
             "Resumed step %d%s from %s in %.2f s (%s).", trainer.step, what, report.path, report.seconds, change
         )
+        if changes := config_changes(report.details.get("config"), trainer.details["config"]):
+            logger.info("The config has changed since that step: %s.", printable("; ".join(changes)))
         self._warn_of_differences(report.details)
 
     def _warn_of_differences(self, origin: Mapping[str, Any]) -> None:
@@ -170,7 +177,7 @@ class JobCheckpoints:
         except ConfigError as error:
             logger.warning("The model's settings cannot be compared with those of its weights: %s", error)
 
-    def _save_weights(self, step: int) -> None:
+    def _save_weights(self, step: int, metrics: Mapping[str, float]) -> None:
         dtype = TORCH_DTYPE_MAP[self._settings.export_dtype]
         converted = step and dtype != torch.float32
 
@@ -178,7 +185,7 @@ class JobCheckpoints:
             items = collect(self._trainer.model_parts, None, None, None, self._ranks.rank)
             return [_as_dtype(item, dtype) for item in items] if converted else items
 
-        self._checkpointer.save_items(step, weights, self._trainer.details)
+        self._checkpointer.save_items(step, weights, self._trainer.details, metrics=metrics)
         self._checkpointer.wait()
         if self._settings.last_save_in_hf:
             self._export(step)

@@ -43,9 +43,11 @@ class TrainerState(Protocol):
     step: int
     tokens_per_step: int
     details: dict[str, Any]
-    """What each checkpoint records of the model and the tokenizer."""
+    """What each checkpoint records of the model, the tokenizer and the config."""
 
     def require_finite_step(self) -> None: ...
+
+    def metrics_of_step(self, validate: bool) -> dict[str, float]: ...
 
 
 class JobState:

@@ -32,6 +32,8 @@ class Metrics(MetricsProcessor):
         self._loss_rank = 0
         self._sinks = LoggerContainer()
         self.logger = _CallbackLogger(self._record)
+        self.last_validation: tuple[int, float] | None = None
+        """Its step and its loss."""
         self.tokens_seen = 0
         """Over all ranks, since the run's first step."""
 
@@ -62,11 +64,13 @@ class Metrics(MetricsProcessor):
         grad_norm: float,
         extra_metrics: dict[str, Any] | None = None,
     ) -> None:
-        average, highest = self._from_last_stage(global_avg_loss, global_max_loss)
+        average, highest = self.from_last_stage(global_avg_loss, global_max_loss)
         super().log(step, average, highest, grad_norm, {**(extra_metrics or {}), "n_tokens_seen": self.tokens_seen})
 
     def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None:
-        super().log_validation(self._from_last_stage(loss)[0], step, extra_metrics)
+        (loss,) = self.from_last_stage(loss)
+        self.last_validation = step, loss
+        super().log_validation(loss, step, extra_metrics)
 
     def log_save(self, step: int, report: SaveReport) -> None:
         self._sinks.log({"checkpoint/save(s)": report.seconds, "checkpoint/bytes": sum(report.bytes_per_rank)}, step)
@@ -99,7 +103,8 @@ class Metrics(MetricsProcessor):
             line += f"  {color.cyan}tflops: {metrics['tflops']:,.2f}  {color.magenta}mfu: {metrics['mfu(%)']:.2f}%"
         return line + color.reset
 
-    def _from_last_stage(self, *values: float) -> list[float]:
+    def from_last_stage(self, *values: float) -> list[float]:
+        """It is collective."""
         if not self.parallel_dims.pp_enabled:
             return list(values)
         shared = torch.tensor(values, dtype=torch.float64, device=self._device)

@@ -1,9 +1,12 @@
+import dataclasses
+import json
+
 import pytest
 import transformers
 
-from torchtitan.stagewise.config import load_config
+from torchtitan.stagewise.config import JobConfig, load_config
 from torchtitan.stagewise.models.registry import model_record, resolve_model
-from torchtitan.stagewise.state.config_changes import differences
+from torchtitan.stagewise.state.config_changes import config_record, differences
 from torchtitan.stagewise.state.hf_import import details_of_hf
 
 LLAMA_3_1_ROPE = {
@@ -34,3 +37,19 @@ def test_another_tokenizer_is_named_if_both_sides_record_theirs():
     [warning] = differences(origin, {"tokenizer_fingerprint": "b"})
     assert "old/tokenizer.json" in warning
     assert not [*differences(origin, origin), *differences({}, origin), *differences(origin, {})]
+
+
+def test_the_recorded_config_holds_no_secret():
+    @dataclasses.dataclass
+    class Tracker:
+        api_key: str = "hunter2"
+        hf_token: str = "hunter2"
+        max_tokens: int = 5
+        mirrors: tuple = ("https://host/data?signature=hunter2",)
+
+    config = dataclasses.make_dataclass("Config", [("tracker", Tracker, None)], bases=(JobConfig,))(tracker=Tracker())
+    config.checkpoint.folder = "sftp://me:hunter2@host/run"
+    record = config_record(config)
+    assert "hunter2" not in json.dumps(record)
+    assert (record["checkpoint"]["folder"], record["tracker"]["max_tokens"]) == ("sftp://host/run", 5)
+    assert [path for path, value in config_record(JobConfig()).items() if "***" in json.dumps(value)] == []
