@@ -107,6 +107,8 @@ def readable_by_transformers_4(values: dict[str, Any]) -> dict[str, Any]:
     }
     if values.get("dtype"):
         values["torch_dtype"] = values["dtype"]
+    if values.get("model_type") == "qwen3_moe" and "num_local_experts" in values:
+        values["num_experts"] = values["num_local_experts"]
     rope = values.get("rope_parameters") or {}
     if isinstance(local := rope.get("sliding_attention"), dict):
         values["rope_local_base_freq"] = local.get("rope_theta")

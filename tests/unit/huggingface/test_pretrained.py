@@ -188,10 +188,11 @@ def test_both_directions_work_on_urls(source, tmp_path):
 
 def test_an_exported_config_also_has_the_keys_that_transformers_4_reads(source, tmp_path):
     scaling = {"rope_type": "linear", "factor": 2.0}
-    original = make_source(source, rope_parameters=scaling | {"rope_theta": 500.0})
+    original = make_source(source, "qwen3_moe", rope_parameters=scaling | {"rope_theta": 500.0})
     save_pretrained(tmp_path / "out", model=original, dtype=torch.float16)
     config = json.loads((tmp_path / "out" / "config.json").read_text())
     assert (config["rope_theta"], config["rope_scaling"], config["torch_dtype"]) == (500.0, scaling, "float16")
+    assert config["num_experts"] == 3
     assert loaded(tmp_path / "out").config.rope_parameters == original.config.rope_parameters
 
 
