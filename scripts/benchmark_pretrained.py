@@ -33,12 +33,13 @@ import stagewise
 from checkpoint_benchmark.measuring import evict, peak_memory, remove, start_watching_memory
 
 ALLOWANCE = 256e6
+PAGE_BYTES = 4096
 CORES = len(os.sched_getaffinity(0))
 
 
-def on_meta(config: Any) -> Any:
+def on_meta(config: Any, dtype: str = "bfloat16") -> Any:
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def write_source(folder: Path, gigabytes: float, experts: int) -> None:
@@ -61,7 +62,8 @@ def write_source(folder: Path, gigabytes: float, experts: int) -> None:
 
 
 class Benchmark:
-    def __init__(self, folder: Path, shard_degree: int) -> None:
+    def __init__(self, folder: Path, shard_degree: int, dtype: str) -> None:
+        self.dtype = dtype
         self.source, self.out = folder / "source", folder / "out"
         shape = (dist.get_world_size() // shard_degree, shard_degree)
         self.mesh = init_device_mesh("cpu", shape, mesh_dim_names=("pp", "dp"))
@@ -81,7 +83,7 @@ class Benchmark:
 
     def run_ours(self, cache: str) -> None:
         torch.set_num_threads(max(1, CORES // dist.get_world_size()))
-        model = on_meta(AutoConfig.from_pretrained(self.source))
+        model = on_meta(AutoConfig.from_pretrained(self.source), self.dtype)
         layout = stagewise.plan_stages(model, self.mesh["pp"].size())
         (part,) = stagewise.split_model(model, layout, self.mesh["pp"].get_local_rank())
         if self.mesh["dp"].size() > 1:
@@ -104,13 +106,13 @@ class Benchmark:
         models = []
 
         def load() -> None:
-            models.append(AutoModelForCausalLM.from_pretrained(self.source))
+            models.append(AutoModelForCausalLM.from_pretrained(self.source, dtype=self.dtype))
             for parameter in models[0].parameters():  # It maps the files, and reads a page when that is first used.
-                parameter.data.view(-1)[::2048].sum()
+                parameter.data.view(-1)[:: PAGE_BYTES // parameter.itemsize].sum()
 
         def own_the_weights() -> None:
             for parameter in models[0].parameters():  # As the first optimizer step does, which copies every page.
-                parameter.data.view(-1)[::2048].mul_(1)
+                parameter.data.view(-1)[:: PAGE_BYTES // parameter.itemsize].mul_(1)
 
         def on_first(case: str, action: Callable[[], object]) -> None:
             self.measure(case, action if dist.get_rank() == 0 else lambda: None, baseline)
@@ -157,6 +159,7 @@ def main() -> int:
     parser.add_argument("--gigabytes", type=float, default=1.0, help="the model's size; twice that is written")
     parser.add_argument("--experts", type=int, default=0, help="per layer")
     parser.add_argument("--shard-degree", type=int, default=1, help="ranks that share a stage, under FSDP")
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"], help="of the loaded model")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", help="where the files go; by default the temporary folder")
     options = parser.parse_args()
@@ -165,7 +168,7 @@ def main() -> int:
     dist.init_process_group("gloo")
     with tempfile.TemporaryDirectory(dir=options.folder) as own_folder:
         dist.broadcast_object_list(folder := [own_folder])
-        benchmark = Benchmark(Path(folder[0]), options.shard_degree)
+        benchmark = Benchmark(Path(folder[0]), options.shard_degree, options.dtype)
         if dist.get_rank() == 0:
             write_source(benchmark.source, options.gigabytes, options.experts)
         dist.barrier()
