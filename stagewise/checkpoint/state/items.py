@@ -60,7 +60,7 @@ class Item(NamedTuple):
     parameter: str = ""
     """For optimizer state, the name of its parameter."""
     frozen: bool = False
-    stored_as: type | None = None
+    subclass_elsewhere: type | None = None
     """For a plain shard, the tensor subclass that other ranks' shards of the same tensor may be."""
 
 
@@ -155,8 +155,8 @@ def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKe
             own = {slot: sharded_like(parameter, value) for slot, value in own.items()}
             for name, _, _, part in keys:
                 for slot, value in own.items():
-                    stored_as = subclass if subclass and _is_sharded_unevenly(value) else None
-                    items.append(Item(f"{STATE_PREFIX}{name}.{slot}", kind, value, part, (), name, False, stored_as))
+                    elsewhere = subclass if subclass and _is_sharded_unevenly(value) else None
+                    items.append(Item(f"{STATE_PREFIX}{name}.{slot}", kind, value, part, (), name, False, elsewhere))
                 for setting, value in settings.items():
                     items.append(Item(f"{GROUPS_PREFIX}{name}.{setting}", kind, value, part, (), name))
     return items

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from stagewise import _torch
 from stagewise.checkpoint.format.index import EXTRA_STATE, Box
 from stagewise.checkpoint.format.subclasses.context import SubclassError
 from stagewise.checkpoint.format.subclasses.entries import BOXES_SUFFIX, describe, shard_suffix
@@ -25,9 +24,9 @@ def local_tensor(value: Any) -> Any:
 def must_be_taken_apart(item: Item) -> bool:
     """A weight is loaded into the tensor that the module built, so its class matters only if it changes the values."""
     local = local_tensor(item.value)
-    if item.stored_as:
+    if item.subclass_elsewhere:
         return True
-    if not is_subclass(local) or is_checkpointable(local) or _torch.is_pending_collective(local):
+    if not is_subclass(local) or is_checkpointable(local):
         return False
     if item.kind in MODEL_KINDS and not item.name.endswith(EXTRA_STATE):
         if is_wrapper(local):
@@ -52,14 +51,17 @@ def items_of_parts(item: Item, box: Box) -> list[Item]:
             "__tensor_flatten__ that returns tensors and plain data."
         ) from error
     number, boxes = _place_among_shards(tensor, box)
-    values = {"": describe(item.stored_as or type(local), tensor.dtype, tuple(tensor.shape)), BOXES_SUFFIX: boxes}
+    values = {
+        "": describe(item.subclass_elsewhere or type(local), tensor.dtype, tuple(tensor.shape)),
+        BOXES_SUFFIX: boxes,
+    }
     values[shard_suffix(number)] = record
     for name, inner in tensors.items():
         values[f"{shard_suffix(number)}.{name}"] = inner
     items = []
     for suffix, value in values.items():
         path = (*item.path[:-1], f"{item.path[-1]}{suffix}") if item.path else ()
-        items.append(item._replace(name=item.name + suffix, value=value, path=path, stored_as=None))
+        items.append(item._replace(name=item.name + suffix, value=value, path=path, subclass_elsewhere=None))
     return items
 
 

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -21,8 +22,9 @@ def low_bit(name, seed, placement):
     torch.manual_seed(seed)
     model = nn.Linear(256, 96, bias=False)
     if placement:
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        model.weight = nn.Parameter(distribute_tensor(model.weight.detach(), mesh, [placement]))
+        placements = placement if isinstance(placement, list) else [placement]
+        mesh = init_device_mesh("cpu", (2,) * len(placements))
+        model.weight = nn.Parameter(distribute_tensor(model.weight.detach(), mesh, placements))
     return model, getattr(torchao.optim, name)(model.parameters(), lr=0.01)
 
 
@@ -56,6 +58,25 @@ def test_sharded_low_bit_state_resumes_under_any_sharding_of_its_rows(ranks, tmp
         assert all(ranks(2).run(resumes_as_if_never_stopped, tmp_path / "two", name, placement))
     ranks(2).run(save_low_bit, tmp_path / "one", name, None)
     assert all(ranks(2).run(resumes_as_if_never_stopped, tmp_path / "one", name, Shard(0)))
+
+
+def test_low_bit_state_moves_between_two_dimensional_meshes(ranks, tmp_path):
+    replicated, twice = [Replicate(), Shard(0)], [Shard(0), Shard(0)]
+    for saved, loaded in ((replicated, twice), (twice, replicated)):
+        ranks(4).run(save_low_bit, tmp_path, "AdamW4bit", saved)
+        assert all(ranks(4).run(resumes_as_if_never_stopped, tmp_path, "AdamW4bit", loaded))
+
+
+def save_a_reduced_loss(path):
+    total = all_reduce(torch.ones(2), "sum", dist.group.WORLD)
+    save(path, model=nn.Identity(), extra={"loss": total})
+    loss = load(path, model=nn.Identity()).extra["loss"]
+    return type(loss), loss.tolist()
+
+
+def test_the_result_of_a_functional_collective_comes_back_as_a_plain_tensor(ranks, tmp_path):
+    for loss in ranks(2).run(save_a_reduced_loss, tmp_path):
+        assert loss == (torch.Tensor, [2, 2])
 
 
 def test_a_sharding_that_the_subclass_cannot_slice_is_refused(ranks, tmp_path):

@@ -159,7 +159,7 @@ def test_autograd_notices_that_a_load_changed_the_weights(tmp_path, saved):
 
 
 @pytest.mark.parametrize("exclude", [["head", "embed"], ["head.weight", "embed.weight"]])
-def test_excluded_modules_keep_their_weights_and_moments_whatever_their_shape(tmp_path, saved, exclude):
+def test_excluded_modules_keep_their_weights_and_optimizer_state_whatever_their_shape(tmp_path, saved, exclude):
     model, optimizer = trained(seed=1, vocabulary=9)
     own = {name: tensor for name, tensor in tensors_of(model, optimizer).items() if "layers" not in name}
     report = load(tmp_path, model=model, optimizer=optimizer, exclude=exclude)

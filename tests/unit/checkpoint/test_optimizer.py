@@ -99,7 +99,7 @@ def test_a_merged_group_keeps_its_own_setting_where_the_saved_ones_differ(tmp_pa
     assert "saved with different lr" in caplog.text
 
 
-def test_frozen_and_unused_parameters_start_their_moments_at_their_first_gradient(tmp_path):
+def test_frozen_and_unused_parameters_start_their_state_at_their_first_gradient(tmp_path):
     source = Net()
     source.layers[1].requires_grad_(False)
     source_optimizer = train(source, optim.AdamW(source.parameters(), lr=0.01))[1]
@@ -137,7 +137,7 @@ def test_parameters_may_leave_the_optimizer(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_moments_follow_their_weights_into_another_dtype(tmp_path, dtype):
+def test_state_follows_its_weights_into_another_dtype(tmp_path, dtype):
     source, source_optimizer = trained()
     save(tmp_path, model=source, optimizer=source_optimizer)
     model, expected = Net(seed=1).to(dtype), source.to(dtype)
@@ -147,7 +147,7 @@ def test_moments_follow_their_weights_into_another_dtype(tmp_path, dtype):
     assert_same(tensors_of(*train(model, optimizer, [2])), tensors_of(*train(expected, expected_optimizer, [2])))
 
 
-def test_moments_that_are_wider_than_their_weights_stay_so(tmp_path):
+def test_state_that_is_wider_than_its_weights_stays_so(tmp_path):
     source, source_optimizer = trained()
     save(tmp_path, model=source.bfloat16(), optimizer=source_optimizer)
     model = Net(seed=1).bfloat16()

@@ -12,7 +12,7 @@ from tests.unit.checkpoint.models import Net, assert_same, tensors_of, train, tr
 
 
 class Wrapping(optim.Optimizer):
-    """Shares its groups with an inner optimizer, which has the moments, as SAM does."""
+    """Shares its groups with an inner optimizer, which has the state, as SAM does."""
 
     def __init__(self, parameters, lr):
         super().__init__(parameters, {"lr": lr})
@@ -118,7 +118,7 @@ def test_observers_that_size_their_buffers_at_the_first_batch_load_into_a_fresh_
     assert_same(tensors_of(fresh), tensors_of(source))
 
 
-def test_batch_statistics_of_another_size_are_still_a_misfit(tmp_path):
+def test_batch_statistics_of_another_size_are_still_a_mismatch(tmp_path):
     save(tmp_path, model=nn.BatchNorm1d(3, affine=False))
     with pytest.raises(IncompleteCheckpointError, match=r"\[2\] here, \[3\] in the checkpoint"):
         load(tmp_path, model=nn.BatchNorm1d(2, affine=False))

@@ -261,6 +261,20 @@ def test_renumbered_quantized_stages_are_refused_and_then_repaired(tmp_path):
     assert contents_of(model) == contents_of(source)
 
 
+@pytest.mark.parametrize("rename", [{"old.": "new."}, lambda key: {"old.weight": "new.weight"}.get(key, "new.bias")])
+def test_subclasses_follow_a_renamed_key(tmp_path, rename):
+    source, optimizer = train(*low_bit("AdamW8bit", 0), range(1))
+    save(tmp_path / "state", model=nn.ModuleDict({"old": source}), optimizer=optimizer)
+    model, its_optimizer = low_bit("AdamW8bit", 1)
+    load(tmp_path / "state", model=nn.ModuleDict({"new": model}), optimizer=its_optimizer, rename=rename)
+    assert contents_of(model, its_optimizer) == contents_of(source, optimizer)
+
+    source, model = (with_weight(quantized, seed)[0] for seed in range(2))
+    save(tmp_path / "weights", model=nn.ModuleDict({"old": source}))
+    load(tmp_path / "weights", model=nn.ModuleDict({"new": model}), rename=rename)
+    assert contents_of(model) == contents_of(source)
+
+
 def test_untied_quantized_weights_are_refused_by_a_tied_model(tmp_path):
     save(tmp_path, model=quantized_net(0, tied=False))
     with pytest.raises(IncompleteCheckpointError, match="tied to"):

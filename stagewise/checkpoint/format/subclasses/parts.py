@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from stagewise import _torch
 from stagewise.checkpoint.format.subclasses.context import SubclassError, class_name, from_plain, to_plain
 from stagewise.checkpoint.format.tensor_bytes import is_dense
 
@@ -25,8 +26,8 @@ class Parts(NamedTuple):
 
 
 def is_subclass(tensor: Any) -> bool:
-    """Whether a dense tensor has a class of its own, other than those that only say how it is sharded."""
-    if type(tensor) in (torch.Tensor, nn.Parameter) or not is_dense(tensor):
+    """Whether a dense tensor has a class of its own, other than those that only say how it is sharded or sent."""
+    if type(tensor) in (torch.Tensor, nn.Parameter) or not is_dense(tensor) or _torch.is_pending_collective(tensor):
         return False
     return not hasattr(tensor, "__create_write_items__") and not hasattr(tensor, "local_shards")
 
