@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 
 from stagewise.checkpoint.format.index import Shape
+from stagewise.checkpoint.format.other_writers import HF_SHARD
+from stagewise.checkpoint.format.safetensors_header import DTYPES
 from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_plain
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, CorruptCheckpointError
@@ -28,26 +30,7 @@ _Fill = Callable[[int, memoryview], None]
 _SLAB_BYTES = 8 << 20
 _PAGE_BYTES = 4096  # Reading less than this at a time spares the storage nothing.
 _LONGEST_HEADER = 100_000_000
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "C64": torch.complex64,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class TensorInfo(NamedTuple):
@@ -104,7 +87,7 @@ class SafetensorsFolder:
             for key, facts in json.loads(raw).items():
                 if key == "__metadata__":
                     continue
-                info, (start, end) = TensorInfo(_DTYPES[facts["dtype"]], tuple(facts["shape"])), facts["data_offsets"]
+                info, (start, end) = TensorInfo(DTYPES[facts["dtype"]], tuple(facts["shape"])), facts["data_offsets"]
                 whole_numbers = all(type(number) is int and number >= 0 for number in (start, *info.shape))
                 if not whole_numbers or start + info.nbytes != end or 8 + size + end > length:
                     raise self._damaged(file, f"is cut short, or misplaces {key}")
@@ -203,6 +186,11 @@ def _weight_files(folder: Store) -> list[str]:
     names = sorted(folder.names(), key=natural_key)
     if SINGLE_FILE in names:  # As in transformers, it wins over an index.
         return [SINGLE_FILE]
+    if any(map(HF_SHARD.fullmatch, names)) and not indexed_files(folder):
+        raise ConfigError(
+            f"{folder} has each rank's shards from HuggingFaceStorageWriter, and no whole tensors. Keep all its files: "
+            "it is a checkpoint, which stagewise.load() and `stagewise export` read."
+        )
     if files := indexed_files(folder) or [name for name in names if name.endswith(".safetensors")]:
         return files
     pickled = any(name.startswith("pytorch_model") for name in names)

@@ -109,7 +109,8 @@ def _check(reader: ChunkReader, names: list[str], chunk: Chunk, dtype: torch.dty
 
 
 def _files_without_crc(stored: StoredCheckpoint, name_of: dict[Chunk, str]) -> Iterator[str]:
-    """One writer wrote all of a file, so its smallest chunk speaks for it."""
+    """One writer wrote all of a file, so its smallest chunk speaks for it. Safetensors have no CRCs."""
+    yield from (chunk.file for chunk in name_of if chunk.checksum is None and chunk.payload is not None)
     foreign = sorted((chunk for chunk in name_of if chunk.checksum is None), key=lambda c: c.length, reverse=True)
     for file, chunk in {chunk.file: chunk for chunk in foreign}.items():
         if not stored.chunks.check_crc(name_of[chunk], chunk):

@@ -19,6 +19,7 @@ from stagewise.checkpoint.format.key_patterns import (
     stage_prefix,
 )
 from stagewise.checkpoint.format.keys import parameter_of
+from stagewise.checkpoint.format.other_writers import HF_SHARD
 from stagewise.names import fold_numbers, printable
 from stagewise.tools.findings import Finding, finding_about
 
@@ -31,6 +32,9 @@ _USE_A_REFERENCE = "Check it with --against and the model's config.json or job T
 
 def guess_lost_tensors(contents: Contents) -> Iterator[Finding]:
     weights = contents.names(Role.MODEL)
+    if any(map(HF_SHARD.fullmatch, contents.file_lengths())):
+        message = "No file has a tensor's whole shape. A guess: each ends with its last shard, and no rank's is absent."
+        yield Finding("shape", f"{message} {_USE_A_REFERENCE}", certain=False)
     if prefixed := prefixed_keys(contents):
         meaning = f"they carry a stage's prefix, and load only into the split that saved them. {REPAIR_PREFIXES}"
         yield _guess("prefixed", prefixed, "There are keys such as {}", meaning)
@@ -105,7 +109,8 @@ def _collision(contents: Contents) -> Iterator[Finding]:
     to the least loaded rank. If it did not, the ranks were different stages with the same names.
     """
     entries = contents.entries
-    if any(entry.dtype and len(entry.chunks) > 1 for entry in entries.values()):
+    dealt_by_dcp = contents.world_size == 1  # It is known only of ranks that each wrote their own metadata.
+    if not dealt_by_dcp or any(entry.dtype and len(entry.chunks) > 1 for entry in entries.values()):
         return
     model = contents.names(Role.MODEL)
     layers = [names for numbered in layer_lists(model).values() for names in numbered.values()]

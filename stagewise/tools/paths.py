@@ -9,9 +9,12 @@ from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX
 from stagewise.errors import CheckpointNotFoundError, ConfigError
+from stagewise.names import printable
 
 RESCUE_PART = re.compile(r"rank-([0-9]+)\.part-([0-9]+)")
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+
+_MOST_SUBFOLDERS = 16
 
 
 def open_step(path: PathLike | Store) -> StoredCheckpoint:
@@ -42,6 +45,9 @@ def describe_non_checkpoint(store: Store) -> str:
         return "is a rescue folder. Make a checkpoint of it with `stagewise repair`."
     if any(name.endswith(".safetensors") for name in names):
         return "is a Hugging Face model, not a checkpoint. Convert it with `stagewise import`."
+    for name in names if len(names) <= _MOST_SUBFOLDERS else ():  # As OLMo-core's model_and_optim.
+        if store.size(name) is None and store.child(name).size(commit.METADATA) is not None:
+            return f"has a checkpoint in a subfolder. Give {printable(str(store.child(name)))}."
     if any(name.endswith(TORCH_SUFFIXES) for name in names):
         return "holds torch.save files, not a checkpoint. If each is a stage, join them with `stagewise repair`."
     return f"is not a checkpoint: it has no {commit.METADATA}. {wanted}"

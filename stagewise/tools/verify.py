@@ -4,8 +4,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from stagewise.checkpoint.format.index import Contents, Role
+from stagewise.checkpoint.format.index import PER_RANK_KEY, Contents, Role
+from stagewise.checkpoint.format.key_patterns import is_random_state
 from stagewise.checkpoint.format.keys import find_model_keys, has_guessed_roles, likely_model_keys
+from stagewise.checkpoint.format.other_writers import CONFLICTS
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import PathLike, Store, open_store
@@ -94,9 +96,17 @@ def name_findings(contents: Contents, against: ReferenceModel | None) -> list[Fi
     if not contents.entries:
         return [Finding("missing", "The checkpoint holds nothing at all.")]
     references = _references(contents, against)
-    if not references:
-        return list(guess_lost_tensors(contents))
+    # As in likely_model_keys, a name with no dot lies in no module.
+    conflicts = [name for name in contents.details.get(CONFLICTS, ()) if "." in name and not is_random_state(name)]
     found = []
+    if conflicts:
+        message = (
+            f"The ranks wrote different values under {{}}, so no one model can be read. Each rank's is under "
+            f"{PER_RANK_KEY}.N. If they were stages that each numbered their layers from 0, that is a collision."
+        )
+        found.append(finding_about("collision", conflicts, message))
+    if not references:
+        return found or list(guess_lost_tensors(contents))
     for reference in references:
         found += reference.compare(model_shapes(contents, reference))
     if contents.layout is None and any(finding.certain for finding in found) and (prefixed := prefixed_keys(contents)):

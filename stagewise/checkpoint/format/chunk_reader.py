@@ -1,5 +1,6 @@
 """Reading chunks: only the bytes that are needed, straight into their tensor, and never unverified."""
 
+import contextlib
 import io
 import logging
 import math
@@ -120,6 +121,8 @@ class ChunkReader:
 
     def check_crc(self, name: str, chunk: Chunk) -> bool:
         """Check a chunk from elsewhere by the CRCs in its archive. False if it was written without any."""
+        if chunk.payload is not None:  # Safetensors.
+            return False
         try:
             with zipfile.ZipFile(self._window(name, chunk)) as archive:
                 if not any(member.CRC for member in archive.infolist()):
@@ -130,6 +133,20 @@ class ChunkReader:
         except (zipfile.BadZipFile, EOFError, ValueError, OSError, RuntimeError, OverflowError):
             pass
         raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its CRC.")
+
+    def fingerprint(self, name: str, chunk: Chunk) -> object:
+        """Equal for chunks from elsewhere that hold the same. Where an archive has CRCs, no tensor is read."""
+        self._check_length(name, chunk)
+        if chunk.payload is None:
+            with contextlib.suppress(zipfile.BadZipFile, EOFError, ValueError, OSError, RuntimeError, OverflowError):
+                members = zipfile.ZipFile(self._window(name, chunk)).infolist()
+                if any(member.CRC for member in members):
+                    # The pickle and the storages. The rest is the archive's own, such as an id.
+                    return tuple((m.CRC, m.file_size) for m in members if "/data" in m.filename)
+        digest = xxhash.xxh3_128()
+        for start in range(0, chunk.length, _SLAB_BYTES):
+            digest.update(self._read(name, chunk, start, min(_SLAB_BYTES, chunk.length - start)))
+        return digest.digest()
 
     def _scan_foreign(self, name: str, chunk: Chunk, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """One pass through a small buffer where the archive is just the tensor's bytes in order; else a whole load."""
@@ -198,7 +215,7 @@ class ChunkReader:
         self._verify(name, chunk, view, chunk.blocks[position : position + DIGEST_CHARS])
 
     def _verify(self, name: str, chunk: Chunk, data: bytearray | memoryview, checksum: str | None) -> None:
-        if xxhash.xxh3_64_hexdigest(data) != checksum:
+        if chunk.checksum is not None and xxhash.xxh3_64_hexdigest(data) != checksum:
             raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its checksum.")
 
     def _check_length(self, name: str, chunk: Chunk) -> None:

@@ -11,7 +11,7 @@ import uuid
 
 import xxhash
 
-from stagewise.checkpoint.format import dcp_metadata, manifest
+from stagewise.checkpoint.format import dcp_metadata, manifest, other_writers
 from stagewise.checkpoint.format.index import Contents
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Store
 from stagewise.errors import (
@@ -126,7 +126,8 @@ def holds_checkpoint(store: Store) -> bool:
         return True
     if save_id := _marked_id(store, names):
         return METADATA in names and save_id.encode() not in (_read_index(store, METADATA) or b"")
-    return METADATA in names or any(map(_DATA_FILE.fullmatch, names))
+    patterns = _DATA_FILE, other_writers.RANK_METADATA, other_writers.HF_SHARD
+    return METADATA in names or any(pattern.fullmatch(name) for pattern in patterns for name in names)
 
 
 def is_unfinished(store: Store) -> bool:
@@ -159,10 +160,15 @@ def _read_foreign(store: Store) -> Contents:
         raise CheckpointNotFoundError(f"{store} {problem}. Give the folder of one step, such as checkpoint/step-100.")
     raw = _read_index(store, OLD_METADATA) or _read_index(store, METADATA)
     if raw is None:
+        names = store.names()
+        if any(map(other_writers.RANK_METADATA.fullmatch, names)):
+            return other_writers.read_rank_metadata(store, names, lambda name: _read_index(store, name))
+        if any(map(other_writers.HF_SHARD.fullmatch, names)):
+            return other_writers.read_hf_shards(store, names)
         raise CorruptCheckpointError(f"{store}/{METADATA} is missing: it was deleted, or the save never finished.")
     if dcp_metadata.TAG.encode() in raw:
         raise CorruptCheckpointError(f"{store}/{MANIFEST} is missing, so the checkpoint cannot be verified.")
-    return dcp_metadata.decode(raw, f"{store}/{METADATA}")
+    return other_writers.read_metadata(store, METADATA, raw)
 
 
 def _marked_id(store: Store, names: list[str]) -> str | None:

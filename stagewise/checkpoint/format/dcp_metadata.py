@@ -20,12 +20,17 @@ from stagewise.names import printable
 TAG = '{"stagewise": '
 """How our string in ``storage_meta.modules`` begins."""
 
+_RECORD_PACKAGES = ("megatron.core.", "olmo_core.")
+"""Writers that put classes of their own in the metadata. These too become records, and are never imported."""
+
 _RECORD_MODULES = {
     "torch.distributed.checkpoint.metadata",
+    "torch.distributed.checkpoint.planner",  # Megatron-Core keeps every rank's plan.
     "torch.distributed._shard.sharded_tensor.metadata",  # Home of TensorProperties before torch 2.3.
 }
 _OTHER_RECORDS = {
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.distributed.checkpoint.filesystem", "_StoragePrefix"),
     ("torch.serialization", "_get_layout"),
     *((module, name) for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
 }
@@ -70,9 +75,16 @@ def to_dcp(contents: Contents) -> dcp.Metadata:
 
 def decode(raw: bytes, where: str) -> Contents:
     """The contents of any DCP folder. No class or function that the file names is called."""
+    if _is_json(raw):
+        raise _unknown_format(where, "it is JSON, where DCP writes a pickle")
     try:
         metadata = _RecordUnpickler(raw, where).load().state
-        places = {_index_key(index.state): place.state for index, place in metadata["storage_data"].items()}
+        if not str(metadata.get("version") or "1.").startswith("1."):
+            raise _unknown_format(where, f"it is of DCP's version {printable(str(metadata['version']))[:20]}")
+        stored_at = metadata["storage_data"]
+        if not isinstance(stored_at, dict) or not all(isinstance(place, _Record) for place in stored_at.values()):
+            raise _unknown_format(where, "its writer has its own way to say where the tensors are")
+        places = {_index_key(index.state): place.state for index, place in stored_at.items()}
         if any(place.get("transform_descriptors") for place in places.values()):
             raise UnsupportedCheckpointError(f"{where} lists compressed chunks. Save it again without DCP extensions.")
         paths = metadata.get("planner_data")
@@ -88,6 +100,19 @@ def decode(raw: bytes, where: str) -> Contents:
     except Exception as error:  # A damaged pickle can fail in any way.
         reason = printable(f"{type(error).__name__}: {error}")[:200]
         raise CorruptCheckpointError(f"{where} is damaged, or is not DCP's metadata ({reason}).") from None
+
+
+def _is_json(raw: bytes) -> bool:
+    try:
+        return raw.lstrip()[:1] == b"{" and bool(json.loads(raw))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _unknown_format(where: str, reason: str) -> UnsupportedCheckpointError:
+    return UnsupportedCheckpointError(
+        f"{where} is in an unknown format: {reason}. Load it with the library that wrote it, and save it with DCP."
+    )
 
 
 class _Record:
@@ -120,7 +145,7 @@ class _RecordUnpickler(pickle._Unpickler):
             return tuple
         if (module, name) == ("collections", "OrderedDict"):
             return dict
-        if module in _RECORD_MODULES or (module, name) in _OTHER_RECORDS:
+        if module in _RECORD_MODULES or module.startswith(_RECORD_PACKAGES) or (module, name) in _OTHER_RECORDS:
             return type("Record", (_Record,), {})  # A class of its own, as a pickle can set attributes on it.
         raise UnsupportedCheckpointError(
             f"{self._where} asks for {printable(f'{module}.{name}')}, which is no part of DCP's format and could run "

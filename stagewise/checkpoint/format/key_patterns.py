@@ -15,6 +15,9 @@ from stagewise.names import split_at_layer
 MODEL_CONTAINERS = (("model",), ("app", "model"), ("state_dict",))
 """The dicts that other writers keep a model in: torchtitan in 2024 and OLMo-core, DCP's recipe, and Lightning."""
 
+LIGHTNING_PREFIX = "state_dict.model."
+"""A ``LightningModule`` usually holds the network as ``self.model``, and its optimizer's names begin with that too."""
+
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 """What DDP and ``torch.compile`` put before the names of the whole model."""
 

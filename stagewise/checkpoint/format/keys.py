@@ -10,6 +10,7 @@ from typing import Any
 
 from stagewise.checkpoint.format.index import EXTRA_STATE, SCALARS_KEY, Contents, Role
 from stagewise.checkpoint.format.key_patterns import (
+    LIGHTNING_PREFIX,
     MODEL_CONTAINERS,
     WRAPPER_PREFIXES,
     OptimizerKey,
@@ -130,6 +131,8 @@ class CheckpointKeys:
         self._sort_optimizer(optimizer, model_names)
         others = self.entries if self.foreign else contents.names(Role.EXTRA)
         self.extra = [name for name in others if name not in taken and outer_name(name) not in optimizer]
+        if contents.format_version is None:  # What ranks wrote on their own, and differs, is each one's own.
+            self.extra = [name for name in self.extra if self.entries[name].role is not Role.PER_RANK]
 
     @property
     def has_optimizer(self) -> bool:
@@ -157,9 +160,10 @@ class CheckpointKeys:
 
     def _sort_optimizer(self, keys: Mapping[str, OptimizerKey], model_names: Collection[str]) -> None:
         known = {*model_names, *(name.removeprefix(self.prefix) for name in self.model)}
+        wrapper = "model." if self.prefix.startswith(LIGHTNING_PREFIX) else ""
         numbered_groups: dict[tuple[str, str], dict[str, str]] = {}
         for name, key in keys.items():
-            key = key.among(known)
+            key = key._replace(parameter=key.parameter.removeprefix(wrapper)).among(known)
             parameter, slot = key.parameter, key.slot[1:]
             if key.table == "state":
                 if slot in self.slots.get(parameter, ()):
@@ -172,12 +176,13 @@ class CheckpointKeys:
                 self.settings.setdefault(parameter, {}).setdefault(slot, name)
         for group in numbered_groups.values():
             for member in self.stored.read(group["params"]) if "params" in group else ():
-                self.settings.setdefault(self._new_names.get(str(member), str(member)), group)
+                parameter = self._new_names.get(str(member), str(member))
+                self.settings.setdefault(parameter.removeprefix(wrapper), group)
 
 
 def _model_prefix(contents: Contents, model_names: Collection[str]) -> str:
     """Only the usual places are tried: a model that fitted some other dict, such as "ema", would fit by chance."""
-    containers = ["", *(".".join(container) + "." for container in MODEL_CONTAINERS)]
+    containers = ["", *(".".join(container) + "." for container in MODEL_CONTAINERS), LIGHTNING_PREFIX]
     prefixes = [container + wrapper for wrapper in ("", *WRAPPER_PREFIXES) for container in containers]
     return max(prefixes, key=lambda prefix: sum(prefix + name in contents.entries for name in model_names))
 

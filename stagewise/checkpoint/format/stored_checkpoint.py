@@ -10,6 +10,7 @@ from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.chunk_reader import ChunkReader
 from stagewise.checkpoint.format.folder_names import step_number
 from stagewise.checkpoint.format.index import Contents, covers_once
+from stagewise.checkpoint.format.other_writers import HF_SHARD
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import (
     CheckpointNotFoundError,
@@ -44,7 +45,7 @@ class StoredCheckpoint:
         Retention deletes the index first, so a data file that is missing while the index stands was really lost.
         """
         if self.contents.format_version is None:
-            present = any(name.endswith(commit.METADATA) for name in self.store.names())
+            present = any(name.endswith(commit.METADATA) or HF_SHARD.fullmatch(name) for name in self.store.names())
         else:
             save_id = commit.own_save_id(self.store)
             present = save_id == self.contents.save_id if save_id else self.store.size(commit.MANIFEST) is not None
