@@ -1,6 +1,6 @@
 """Reading ``--section.key value`` flags.
 
-Upstream's parser needs the finished schema and exits on a mistake. Here the 2024 flags must be told from today's, and
+Upstream's parser needs the finished schema and exits on a mistake. Here older flags must be told from today's, and
 a mistake must be a `ConfigError`, so flags become settings like those of a file and share all that follows.
 """
 

@@ -105,6 +105,6 @@ def _refuse(problems: Iterable[Problem], settings: Settings, name: str) -> None:
 
 def _report(translation: Translation, values: Mapping[str, Any]) -> None:
     if translation.changes:
-        logger.info("Translated from 2024: %s", printable("; ".join(translation.changes)))
+        logger.info("Translated from older spellings: %s", printable("; ".join(translation.changes)))
     for warning in (*translation.warnings, *idle_settings(values)):
         logger.warning("%s", printable(warning))

@@ -6,23 +6,25 @@ from typing import Any
 
 from torchtitan.stagewise.config.dotted_keys import Keys
 from torchtitan.stagewise.config.legacy_keys import (
-    MICROBATCHES,
-    OLD_CONVERTERS,
+    MICROBATCH_COUNTS,
     OLD_KEYS,
+    OLD_SCHEDULES,
     Derived,
     Renamed,
     Retired,
     old_defaults,
     same_value_key,
+    todays_converters,
 )
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.config.settings import Setting, Settings, Source, as_toml, places
 from torchtitan.stagewise.config.type_conversion import convert
 
 _MICROBATCH_SIZE = "parallelism.pipeline_parallel_microbatch_size"
+_SCHEDULE = "parallelism.pipeline_parallel_schedule"
 # Two ways to say one thing, so a flag that uses one of them overrides a file that uses the other.
 _RIVALS = (
-    (MICROBATCHES, _MICROBATCH_SIZE),
+    *((count, _MICROBATCH_SIZE) for count in MICROBATCH_COUNTS),
     ("parallelism.pipeline_parallel_split_points", "parallelism.module_fqns_per_model_part"),
 )
 
@@ -37,12 +39,12 @@ class Translation:
 
 
 def accepted_types(keys: Keys) -> dict[str, Any]:
-    """The type of every key that may be written: today's first, then those of 2024."""
+    """The type of every key that may be written: today's first, then the older ones."""
     return keys.types | {old: rule.kind or keys.types[same_value_key(old)] for old, rule in _old_keys(keys).items()}
 
 
 def translate(written: Sequence[Setting], keys: Keys) -> Translation:
-    """Check the type of each setting, let flags override the file, and respell the keys of 2024."""
+    """Check the type of each setting, let flags override the file, and respell the older keys."""
     types, rules = accepted_types(keys), _old_keys(keys)
     given = {}
     for setting in written:
@@ -57,7 +59,7 @@ def translate(written: Sequence[Setting], keys: Keys) -> Translation:
         elif setting.value not in ("", None) or setting.key not in keys.types:
             _respell(result, setting, {rule.key: rule.to_value(setting.value)})
     _drop_overridden_rivals(result.settings)
-    _rename_converters(result)
+    _rename_values(result, keys)
     _derive(result, rules, keys)
     _retire(result, rules)
     _add_old_defaults(result, {key: setting for (source, key), setting in given.items() if source is Source.FILE}, keys)
@@ -80,7 +82,7 @@ def _respell(result: Translation, old: Setting, values: Mapping[str, Any]) -> No
         other = result.settings.get(key)
         if other and other.source == old.source and other.value != value:
             raise old.error(
-                f"{old.key} = {as_toml(old.value)} is the 2024 way to say {key} = {as_toml(value)}, "
+                f"{old.key} = {as_toml(old.value)} is the older way to say {key} = {as_toml(value)}, "
                 f"but that is also given as {as_toml(other.value)}. Keep one of the two."
             )
         if not other or other.source <= old.source:
@@ -99,12 +101,13 @@ def _drop_overridden_rivals(settings: Settings) -> None:
                 del settings[earlier.key]
 
 
-def _rename_converters(result: Translation) -> None:
-    if setting := result.settings.get("model.converters"):
-        names = [OLD_CONVERTERS.get(name, name) for name in setting.value]
-        if names != setting.value:
-            result.settings[setting.key] = replace(setting, value=names)
-            result.changes.append(f"{setting.key} = {as_toml(setting.value)} -> {as_toml(names)}")
+def _rename_values(result: Translation, keys: Keys) -> None:
+    job = values_of(result.settings, keys)
+    today = {"model.converters": todays_converters(job), _SCHEDULE: OLD_SCHEDULES.get(job[_SCHEDULE], job[_SCHEDULE])}
+    for key, value in today.items():
+        if (setting := result.settings.get(key)) and setting.value != value:
+            result.settings[key] = replace(setting, value=value)
+            result.changes.append(f"{key} = {as_toml(setting.value)} -> {as_toml(value)}")
 
 
 def _derive(result: Translation, rules: Mapping[str, object], keys: Keys) -> None:

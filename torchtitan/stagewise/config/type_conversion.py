@@ -16,6 +16,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import tomli
 
 from stagewise.names import suggest
+from torchtitan.stagewise.config.legacy_keys import OLD_SCHEDULES
 from torchtitan.stagewise.config.pipeline_schedules import SCHEDULES
 from torchtitan.stagewise.config.registered_names import COMPILED_COMPONENTS, OPTIMIZERS
 from torchtitan.stagewise.config.settings import Setting, as_toml
@@ -24,7 +25,7 @@ from torchtitan.stagewise.config.settings import Setting, as_toml
 # module can add choices, the known ones only settle the spelling, and `registered_names` checks the rest.
 _NARROWER_TYPES: dict[str, Any] = {
     "optimizer.name": Literal[OPTIMIZERS] | str,
-    "parallelism.pipeline_parallel_schedule": Literal[SCHEDULES],
+    "parallelism.pipeline_parallel_schedule": Literal[SCHEDULES] | Literal[tuple(OLD_SCHEDULES)],
     "parallelism.context_parallel_load_balancer": Literal["headtail", "ptrr"] | None,
     "checkpoint.exclude_from_loading": list[
         Literal["model", "optimizer", "lr_scheduler", "dataloader", "train_state", "rng"]

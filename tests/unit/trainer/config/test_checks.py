@@ -36,7 +36,7 @@ MICROBATCH = "--parallelism.pipeline_parallel_microbatch_size"
         ("--optimizer.name SGD", '"SGD" is not one of Adam, AdamW'),
         (f"{SCHEDULE} interleaved", "Did you mean 'Interleaved1F1B'?"),
         ("--checkpoint.exclude_from_loading model,optimiser", "Did you mean 'optimizer'?"),
-        ("--model.converters mx", "Did you mean 'quantize.linear.mx'?"),
+        ("--model.converters quantize.mx", "Did you mean 'quantize.linear.mx'?"),
         ("--fault_tolerance.enable", "does not support torchft"),
         ("--checkpoint.last_save_in_hf", "Add --checkpoint.last_save_model_only."),
         ("--checkpoint.initial_load_in_hf --checkpoint.no_initial_load_model_only", "needs checkpoint.initial_load_mo"),

@@ -190,3 +190,65 @@ def test_the_float8_converter_answers_to_its_old_name(load):
 def test_a_wrong_value_is_reported_under_the_key_that_the_user_wrote(refusal):
     assert refusal(toml="training.batch_size = 0").startswith("job.toml (training.batch_size): ")
     assert 'training.batch_size = "x" must be a whole number' in refusal(toml='training.batch_size = "x"')
+
+
+FLOAT8, MX = "quantize.linear.float8", "quantize.linear.mx"
+SCHEDULE = "parallelism.pipeline_parallel_schedule"
+LATER_SPELLINGS = {
+    "lr_scheduler.lr_min = 0.1": "lr_scheduler.min_lr_factor = 0.1",
+    "training.pipeline_parallel_degree = 2": f"parallelism.pipeline_parallel_degree = 2\n{MICROBATCH} = 4",
+    'training.fsdp_reshard_after_forward = "never"': 'parallelism.fsdp_reshard_after_forward = "never"',
+    "training.debug_moe_force_load_balance = true": "debug.moe_force_load_balance = true",
+    "[parallelism]\npipeline_parallel_degree = 2\npipeline_parallel_microbatches = 4": (
+        f"parallelism.pipeline_parallel_degree = 2\n{MICROBATCH} = 2"
+    ),
+    'experimental.pipeline_parallel_schedule = "FlexibleInterleaved1F1B"': f'{SCHEDULE} = "Interleaved1F1B"',
+    f'{SCHEDULE} = "flexible_interleaved_1f1b"': f'{SCHEDULE} = "Interleaved1F1B"',
+    'experimental.custom_model_path = "./my_models/model_x/"': 'experimental.custom_import = "my_models.model_x"',
+    "[checkpoint]\nlast_save_model_weights_only = true\nlast_save_in_safetensors_format = true": (
+        "[checkpoint]\nlast_save_model_only = true\nlast_save_in_hf = true"
+    ),
+    "checkpoint.initial_load_model_weights_only = false": "checkpoint.initial_load_model_only = false",
+    "profiling.run_profiler = true": "profiling.enable_profiling = true",
+    "validation.enabled = true": "validation.enable = true",
+    '[float8]\nfilter_fqns = "wk,output"\nrecipe_name = "rowwise"\nemulate = true': (
+        f'[{FLOAT8}]\nfilter_fqns = ["wk", "output"]\nrecipe_name = "rowwise"\nemulate = true'
+    ),
+    'model.converters = ["quantize.dense.float8"]\nquantize.dense.float8.filter_fqns = ["output"]': (
+        f'model.converters = ["{FLOAT8}"]\n{FLOAT8}.filter_fqns = ["output"]'
+    ),
+    'model.converters = ["float8"]\nfloat8.moe_fqns_prototype = ["experts"]': (
+        f'model.converters = ["{FLOAT8}", "quantize.grouped_mm.float8"]\nquantize.grouped_mm.float8.fqns = ["experts"]'
+    ),
+    'quantize.moe.float8.fqns = ["experts"]': 'quantize.grouped_mm.float8.fqns = ["experts"]',
+    'model.converters = ["mx"]\n[mx]\nrecipe_name = "mxfp8"\nuse_fp8_dim1_cast_triton_kernel = false': (
+        f'model.converters = ["{MX}"]\n[{MX}]\nrecipe_name = "mxfp8_cublas"\nmxfp8_dim1_cast_kernel_choice = "torch"'
+    ),
+    '[mx]\nfilter_fqns = ["wq"]\nmxfp8_dim1_cast_kernel_choice = "cuda"\nmoe_fqns_prototype = "experts"': (
+        f'quantize.grouped_mm.mx.fqns = ["experts"]\n[{MX}]\nfilter_fqns = ["wq"]\n'
+        'mxfp8_dim1_cast_kernel_choice = "cuda"'
+    ),
+}
+
+
+@pytest.mark.parametrize("old", LATER_SPELLINGS)
+def test_a_spelling_of_a_later_release_is_the_same_job_as_its_twin_of_today(load, old):
+    assert load(toml=old) == load(toml=LATER_SPELLINGS[old]) != load(toml="[job]")
+
+
+def test_keys_of_later_releases_that_mean_nothing_today_are_named(load, logged):
+    harmless = {
+        "float8.force_recompute_fp8_weight_in_bwd": "true",
+        "parallelism.enable_compiled_autograd": "true",
+        "experimental.torch_spmd": "true",
+        "fault_tolerance.sync_steps": 5,
+        "fault_tolerance.should_quantize": "true",
+        "fault_tolerance.fragment_sync_delay": 1,
+        "fault_tolerance.fragment_update_alpha": 0.5,
+    }
+    lines = "".join(f"{key} = {value}\n" for key, value in harmless.items())
+    lines += 'float8.moe_fqns = ["experts"]\n'
+    assert load(toml=f'{lines}[model]\nuse_flex_attn = true\nattn_mask_type = "block_causal"') == load(toml="[job]")
+    kernel, mask, experts, rest = logged("WARNING")
+    assert "attention kernel" in kernel and "THE MODEL WILL DIFFER" in mask and "grouped_mm" in experts
+    assert all(key in rest for key in harmless)

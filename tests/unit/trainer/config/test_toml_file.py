@@ -60,7 +60,7 @@ def test_a_value_with_one_possible_meaning_is_taken(load, key, written, value):
         ("[training]\nstesp = 3", "there is no key training.stesp. Did you mean training.steps"),
         ("[training]\nbatch_sise = 3", "Did you mean training.local_batch_size"),
         ("[training]\nseq-len = 4", "Did you mean training.seq_len"),
-        ("[training]\npipeline_parallel_degree = 2", "(pipeline_parallel_degree under [parallelism])"),
+        ("[training]\nexpert_parallel_degree = 2", "(expert_parallel_degree under [parallelism])"),
         (
             "[Training]\nsteps = 3",
             "there is no section [Training], so Training.steps is unknown. Did you mean training",
