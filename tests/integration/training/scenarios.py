@@ -55,6 +55,7 @@ LAYOUTS = {
     "PP2 GPipe, uneven": Layout(pp=2, schedule="GPipe", extra="--parallelism.pipeline_parallel_split_points layers.5"),
     "PP2 head alone": Layout(pp=2, extra="--parallelism.pipeline_parallel_split_points output"),
     "PP2 interleaved": Layout(pp=2, schedule="Interleaved1F1B"),
+    "PP4, more stages than layers": Layout(pp=4, schedule="Interleaved1F1B"),
     "PP2 looped BFS": Layout(pp=2, schedule="LoopedBFS"),
     "PP2 zero bubble": Layout(pp=2, schedule="InterleavedZeroBubble"),
     "PP2 ZBV": Layout(pp=2, schedule="ZBVZeroBubble"),
@@ -68,6 +69,7 @@ LAYOUTS = {
     "FSDP2, compiled": Layout(shard=2, extra="--compile.enable --activation_checkpoint.mode full"),
     "EP2": Layout(shard=2, extra="--parallelism.expert_parallel_degree 2"),
     "PP2 x EP2": Layout(pp=2, shard=2, extra="--parallelism.expert_parallel_degree 2"),
+    "PP2 x EP2 DualPipeV": Layout(pp=2, shard=2, schedule="DualPipeV", extra="--parallelism.expert_parallel_degree 2"),
     "FSDP2": Layout(shard=2),
     "FSDP3, uneven": Layout(shard=3),
     "DDP3": Layout(replicate=3),
@@ -138,6 +140,8 @@ SCENARIOS = [
     Scenario("EP2", "PP2 x EP2", "deepseek_v3"),
     Scenario("PP2 x EP2", "EP2", "deepseek_v3"),
     Scenario("EP2", "PP2", "deepseek_v3"),
+    Scenario("PP2 x EP2 DualPipeV", "EP2", "deepseek_v3"),
+    Scenario("PP4, more stages than layers", "PP2"),
     Scenario("PP2", "FSDP2", "llama4"),
 ]
 

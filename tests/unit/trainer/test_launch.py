@@ -26,7 +26,7 @@ def no_rank_starts(monkeypatch, tmp_path):
     [
         (
             {},
-            "--parallelism.pipeline_parallel_degree 8 --training.local_batch_size 16",
+            "--parallelism.pipeline_parallel_degree 9 --training.local_batch_size 18",
             "more than the model's 6 layers",
         ),
         ({"NGPU": "3"}, "", "needs 2 ranks or a multiple of that"),

@@ -36,6 +36,10 @@ def meta_model(flags):
             ["0: tok_embeddings", "1: layers norm output"],
         ),
         (
+            "--parallelism.pipeline_parallel_degree 4 --parallelism.pipeline_parallel_schedule Interleaved1F1B",
+            ["0: tok_embeddings", *(f"{(layer + 1) % 4}: layers.{layer}" for layer in range(6)), "3: norm output"],
+        ),
+        (
             "--parallelism.pipeline_parallel_layers_per_stage 2 --parallelism.pipeline_parallel_schedule ZBVZeroBubble",
             ["0: tok_embeddings layers.0", "1: layers.{1..2}", "1: layers.{3..4}", "0: layers.5 norm output"],
         ),

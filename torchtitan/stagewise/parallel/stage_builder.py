@@ -53,6 +53,8 @@ class StageBuilder:
         loss_fn: LossFunction,
     ) -> tuple[Any, list[nn.Module], bool, bool]:
         weights = self._plan(model, config)
+        # Upstream overlaps the experts' communication on CUDA streams, even with no such communication or no CUDA.
+        config.parallelism.pipeline_parallel_expert_parallel_overlap &= dims.ep_enabled and device.type != "cpu"
         mesh = dims.get_mesh("pp")
         parts = split_job_model(model, self.layout, mesh.get_local_rank())
         parts = [self._prepare(part, dims, config, weights) for part in parts]
@@ -60,8 +62,6 @@ class StageBuilder:
             patches.BufferKeepingStage(part, stage.index, len(self.layout.stages), device, group=mesh.get_group())
             for part, stage in zip(parts, self.layout.stages_on(mesh.get_local_rank()), strict=True)
         ]
-        # Upstream would overlap the experts' communication on CUDA streams even where there is none.
-        config.parallelism.pipeline_parallel_expert_parallel_overlap &= dims.ep_enabled
         schedule = build_pipeline_schedule(config, stages, partial(self._loss_per_token_in_backward, loss_fn))
         return schedule, parts, any(stage.is_first for stage in stages), any(stage.is_last for stage in stages)
 

@@ -36,13 +36,6 @@ def layout_for(model: nn.Module, config: JobConfig) -> Layout:
             f"the config makes {count} stages, but the {settings.pipeline_parallel_schedule} schedule runs one on each "
             f"of the {degree} pipeline ranks. Make {degree} stages, or use a looped schedule such as Interleaved1F1B."
         )
-    layers = len(_layer_names(model))
-    if not modules and 0 < layers < count:
-        raise LayoutError(
-            f"{count} stages (pipeline_parallel_degree = {degree}, {settings.pipeline_parallel_schedule} schedule) "
-            f"are more than the model's {layers} layers. Lower the degree, or list each stage's modules in "
-            "parallelism.module_fqns_per_model_part."
-        )
     layout = plan_stages(model, degree, num_stages=count, placement=placement, modules=modules)
     if modules:  # Balanced stages follow the forward's order already.
         _check_order(stage_units(model), layout)
@@ -80,9 +73,16 @@ def _chosen_modules(model: nn.Module, settings: Parallelism, default_count: int)
         return _cut_at(stage_units(model), settings.pipeline_parallel_split_points)
     per_stage = settings.pipeline_parallel_layers_per_stage
     ends = settings.pipeline_parallel_first_stage_less_layers, settings.pipeline_parallel_last_stage_less_layers
-    if per_stage is None and ends == (1, 1):
-        return None
     layers = len(_layer_names(model))
+    if per_stage is None and ends == (1, 1):
+        if not 0 < layers < default_count:  # Each balanced stage has a layer.
+            return None
+        if default_count > layers + 2:
+            raise LayoutError(
+                f"{default_count} stages (pipeline_parallel_degree = {settings.pipeline_parallel_degree}, "
+                f"{settings.pipeline_parallel_schedule} schedule) are more than the model's {layers} layers, its "
+                "embedding and its head. Lower the degree."
+            )
     count = math.ceil((layers + sum(ends)) / per_stage) if per_stage else default_count
     try:
         stages = generate_llm_fqn_per_model_part(count, layers, *ends)
