@@ -6,10 +6,11 @@ from tests.integration.training import jobs
 IMPORT = "--experimental.custom_import tests.integration.training.registrations"
 
 
-def test_an_optimizer_a_converter_and_a_compiler_that_a_custom_import_adds_train_and_resume(tmp_path):
+def test_all_that_a_custom_import_adds_trains_and_resumes(tmp_path):
     flags = (
         f"{IMPORT} --model.name mine --optimizer.name SGD --model.converters freeze_norms --training.seq_len 16 "
-        "--compile.enable --compile.components loss --compile.backend as_traced --optimizer.lr 0.5"
+        "--compile.enable --compile.components loss --compile.backend as_traced --optimizer.lr 0.5 "
+        "--model.hf_assets_path ./not-for-us"
     )
     jobs.train(tmp_path, f"{flags} --training.steps 2")
     assert "Resumed step 2 " in jobs.train(tmp_path, f"{flags} --training.steps 3")
@@ -18,6 +19,8 @@ def test_an_optimizer_a_converter_and_a_compiler_that_a_custom_import_adds_train
         momentum = after[f"optimizer.state.{name}.momentum_buffer"]
         assert momentum.abs().max() > 1e-3
         torch.testing.assert_close(after[name], before[name] - 0.5 * momentum)
+    seen = after["optimizer.state.tok_embeddings.weight.momentum_buffer"].any(dim=1)
+    assert seen[ord("e")] and not seen[257:].any()
     assert after["norm.weight"].eq(1).all()
 
 

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import psutil
 import torch
+from torchtitan.components.tokenizer import build_hf_tokenizer
 from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
@@ -54,7 +55,8 @@ def check_job(config: JobConfig, world_size: int, local_ranks: int, *, estimate_
     if estimate_memory:
         _warn_unless_it_fits(JobMemory(model, layout, config, world_size), spec, model_args, local_ranks)
     if uses_our_data(spec):
-        prepare_data(config, model_args.vocab_size)  # type: ignore[attr-defined]
+        custom = None if spec.build_tokenizer_fn in (None, build_hf_tokenizer) else spec.build_tokenizer_fn
+        prepare_data(config, model_args.vocab_size, custom(config) if custom else None)  # type: ignore[attr-defined]
 
 
 def _warn_unless_it_fits(memory: JobMemory, spec: TrainSpec, model_args: BaseModelArgs, local_ranks: int) -> None:

@@ -169,3 +169,25 @@ class JsonTokenizer(Tokenizer):
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._model.decode(list(token_ids))
+
+
+class CustomTokenizer(Tokenizer):
+    """The tokenizer of a custom ``TrainSpec``, which has only upstream's interface and no files that we know of."""
+
+    def __init__(self, custom: BaseTokenizer) -> None:
+        self._custom, self.files, self.vocab_size = custom, [], custom.get_vocab_size()
+        self.fingerprint = digest(type(custom).__qualname__, self.vocab_size)
+
+    def encode_documents(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+        """Whole and one by one, as upstream's loader does: only the tokenizer knows how it frames a document."""
+        for text in texts:
+            yield np.array(self.encode(text, add_bos=True, add_eos=True), np.uint32)
+
+    def encode(self, text: str, add_bos: bool = False, add_eos: bool = False) -> list[int]:
+        return self._custom.encode(text, add_bos=add_bos, add_eos=add_eos)
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        return [self.encode(text) for text in texts]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._custom.decode(list(token_ids))
