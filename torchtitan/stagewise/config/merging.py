@@ -23,7 +23,7 @@ from torchtitan.stagewise.config.type_conversion import convert
 _MICROBATCH_SIZE = "parallelism.pipeline_parallel_microbatch_size"
 _SCHEDULE = "parallelism.pipeline_parallel_schedule"
 # Two ways to say one thing, so a flag that uses one of them overrides a file that uses the other.
-_RIVALS = (
+_ALTERNATIVES = (
     *((count, _MICROBATCH_SIZE) for count in MICROBATCH_COUNTS),
     ("parallelism.pipeline_parallel_split_points", "parallelism.module_fqns_per_model_part"),
 )
@@ -58,7 +58,7 @@ def translate(written: Sequence[Setting], keys: Keys) -> Translation:
             result.settings[setting.key] = setting
         elif setting.value not in ("", None) or setting.key not in keys.types:
             _respell(result, setting, {rule.key: rule.to_value(setting.value)})
-    _drop_overridden_rivals(result.settings)
+    _drop_overridden_alternatives(result.settings)
     _rename_values(result, keys)
     _derive(result, rules, keys)
     _retire(result, rules)
@@ -93,8 +93,8 @@ def _respell(result: Translation, old: Setting, values: Mapping[str, Any]) -> No
         result.changes.append(f"{old.key} -> {' and '.join(applied)}")
 
 
-def _drop_overridden_rivals(settings: Settings) -> None:
-    for pair in _RIVALS:
+def _drop_overridden_alternatives(settings: Settings) -> None:
+    for pair in _ALTERNATIVES:
         if all(key in settings for key in pair):
             earlier, later = sorted((settings[key] for key in pair), key=lambda setting: setting.source)
             if earlier.source < later.source and later.value:

@@ -13,8 +13,8 @@ from torchtitan.stagewise.data.cached_samples import CachedSamples, token_cache
 from torchtitan.stagewise.data.child_process import run_in_child
 from torchtitan.stagewise.data.corpus import Corpus
 from torchtitan.stagewise.data.disk_cache import cache_root, digest
-from torchtitan.stagewise.data.loader import Feed, TrainingLoader, ValidationLoader
-from torchtitan.stagewise.data.samples import Samples, Share
+from torchtitan.stagewise.data.loader import BatchReader, TrainingLoader, ValidationLoader
+from torchtitan.stagewise.data.samples import RankShare, Samples
 from torchtitan.stagewise.data.shuffling import Order
 from torchtitan.stagewise.data.sources import Section, find_corpus, is_registered
 from torchtitan.stagewise.data.streamed_samples import StreamedSamples
@@ -33,7 +33,7 @@ def build_dataloader(
     """The training loader of one data-parallel rank. No rank talks to another, here or later."""
     training, tokenizer = job_config.training, _adapted(tokenizer)
     samples = _open_samples(job_config, "training", tokenizer)
-    share = Share(dp_rank, dp_world_size, training.local_batch_size)
+    share = RankShare(dp_rank, dp_world_size, training.local_batch_size)
     step_size = max(training.global_batch_size, share.round_size)
     if isinstance(samples, CachedSamples) and samples.per_epoch < step_size:
         logger.warning(
@@ -41,7 +41,7 @@ def build_dataloader(
             "so samples are repeated within a step."
         )
     order = Order(job_config.debug.seed or 0, training.shuffle)
-    return TrainingLoader(Feed(samples, share, training.dataloader), order, tokenizer.fingerprint)
+    return TrainingLoader(BatchReader(samples, share, training.dataloader), order, tokenizer.fingerprint)
 
 
 def build_validation_dataloader(
@@ -50,8 +50,8 @@ def build_validation_dataloader(
     """The loader for ``[validation]``. Unless ``infinite``, it ends with the last round that is full."""
     validation = job_config.validation
     samples = _open_samples(job_config, "validation", _adapted(tokenizer))
-    share = Share(dp_rank, dp_world_size, validation.local_batch_size)
-    return ValidationLoader(Feed(samples, share, validation.dataloader), infinite)
+    share = RankShare(dp_rank, dp_world_size, validation.local_batch_size)
+    return ValidationLoader(BatchReader(samples, share, validation.dataloader), infinite)
 
 
 def prepare_data(job_config: JobConfig, vocab_size: int, custom_tokenizer: BaseTokenizer | None = None) -> None:
@@ -93,7 +93,7 @@ def _prepare(job_config: JobConfig, section: Section, tokenizer: Tokenizer) -> N
 
 def _read_one_sample(job_config: JobConfig, section: Section, tokenizer: Tokenizer) -> None:
     samples = _open_samples(job_config, section, tokenizer)
-    next(samples.read(samples.seek(Order(seed=0, shuffle=False), 0), Share(rank=0, ranks=1, batch_size=1)))
+    next(samples.read(samples.seek(Order(seed=0, shuffle=False), 0), RankShare(rank=0, ranks=1, batch_size=1)))
 
 
 def _open_samples(job_config: JobConfig, section: Section, tokenizer: Tokenizer) -> Samples:

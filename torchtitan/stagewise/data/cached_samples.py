@@ -12,7 +12,7 @@ import xxhash
 
 from torchtitan.stagewise.data.corpus import Corpus, in_blocks
 from torchtitan.stagewise.data.disk_cache import CacheEntry, digest
-from torchtitan.stagewise.data.samples import Position, Rounds, Share
+from torchtitan.stagewise.data.samples import Position, RankShare, Rounds
 from torchtitan.stagewise.data.shuffling import Order
 from torchtitan.stagewise.data.tokenizer.backends import Tokenizer
 
@@ -67,7 +67,7 @@ class CachedSamples:
             raise corpus.too_small(len(tokens), seq_len)
         self._windows = tokens[: self.per_epoch * (seq_len + 1)].reshape(self.per_epoch, seq_len + 1)
 
-    def read(self, start: Position, share: Share) -> Rounds:
+    def read(self, start: Position, share: RankShare) -> Rounds:
         for first in count(start.samples, share.round_size):
             places = (divmod(first + place, self.per_epoch) for place in share.places)
             rows = [start.order.item_at(place, self.per_epoch, epoch) for epoch, place in places]

@@ -14,7 +14,7 @@ from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.config.job_config import DataLoader as LoaderSettings
 
 from stagewise.errors import ConfigError, UnsupportedCheckpointError
-from torchtitan.stagewise.data.samples import Position, Rounds, Samples, Share
+from torchtitan.stagewise.data.samples import Position, RankShare, Rounds, Samples
 from torchtitan.stagewise.data.shuffling import Order
 
 logger = logging.getLogger("stagewise.data")
@@ -25,11 +25,11 @@ _STATE_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Feed:
+class BatchReader:
     """One rank's batches from any position."""
 
     samples: Samples
-    share: Share
+    share: RankShare
     settings: LoaderSettings
 
     def rounds(self, start: Position) -> Rounds:
@@ -59,17 +59,17 @@ def _read_ahead(rounds: Rounds, depth: int) -> Rounds:
 class TrainingLoader(BaseDataLoader):
     """Endless batches. The state is the same on every rank and fits any data-parallel degree and batch size."""
 
-    def __init__(self, feed: Feed, order: Order, tokenizer_fingerprint: str) -> None:
-        self._feed, self._samples, self._order = feed, feed.samples, order
+    def __init__(self, reader: BatchReader, order: Order, tokenizer_fingerprint: str) -> None:
+        self._reader, self._samples, self._order = reader, reader.samples, order
         self._tokenizer = tokenizer_fingerprint
         self._position = self._samples.seek(order, 0)
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
-            with closing(self._feed.rounds(self._position)) as rounds:
+            with closing(self._reader.rounds(self._position)) as rounds:
                 for windows, position in rounds:
                     self._advance(position)
-                    yield self._feed.batch(windows)
+                    yield self._reader.batch(windows)
                     if self._position is not position:  # A state was loaded in the meantime.
                         break
 
@@ -146,22 +146,22 @@ class TrainingLoader(BaseDataLoader):
 class ValidationLoader(BaseDataLoader):
     """The same batches at every iteration, in stored order. Every rank gets as many, and all are full."""
 
-    def __init__(self, feed: Feed, infinite: bool) -> None:
-        self._feed, self._infinite = feed, infinite
-        self._start = feed.samples.seek(Order(seed=0, shuffle=False), 0)
-        if not infinite and next(feed.samples.read(self._start, feed.share))[1].epoch > 0:
+    def __init__(self, reader: BatchReader, infinite: bool) -> None:
+        self._reader, self._infinite = reader, infinite
+        self._start = reader.samples.seek(Order(seed=0, shuffle=False), 0)
+        if not infinite and next(reader.samples.read(self._start, reader.share))[1].epoch > 0:
             raise ConfigError(
-                f"{feed.samples.name} is too small for one validation batch of {feed.share.round_size} samples of "
-                f"{feed.samples.seq_len} tokens over all ranks. Add text, or lower validation.local_batch_size or "
+                f"{reader.samples.name} is too small for one validation batch of {reader.share.round_size} samples of "
+                f"{reader.samples.seq_len} tokens over all ranks. Add text, or lower validation.local_batch_size or "
                 "validation.seq_len."
             )
 
     def __iter__(self) -> Iterator[Batch]:
-        with closing(self._feed.rounds(self._start)) as rounds:
+        with closing(self._reader.rounds(self._start)) as rounds:
             for windows, position in rounds:
                 if position.epoch > 0 and not self._infinite:
                     return
-                yield self._feed.batch(windows)
+                yield self._reader.batch(windows)
 
     def state_dict(self) -> dict[str, Any]:
         return {}

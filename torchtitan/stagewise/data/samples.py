@@ -10,7 +10,7 @@ from torchtitan.stagewise.data.shuffling import Order
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """A rank's part of the sequence. In each round, the ranks take one local batch each, in rank order."""
 
     rank: int
@@ -51,7 +51,7 @@ class Samples(Protocol):
     fingerprint: str
     """Follows the text: not its path, its file format or the tokenizer."""
 
-    def read(self, start: Position, share: Share) -> Rounds:
+    def read(self, start: Position, share: RankShare) -> Rounds:
         """For each round, yield this rank's samples and the position after the whole round."""
 
     def seek(self, order: Order, samples: int) -> Position:

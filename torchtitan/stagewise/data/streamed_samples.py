@@ -13,7 +13,7 @@ import numpy as np
 
 from torchtitan.stagewise.data.corpus import Corpus, in_blocks
 from torchtitan.stagewise.data.disk_cache import digest
-from torchtitan.stagewise.data.samples import Position, Rounds, Share
+from torchtitan.stagewise.data.samples import Position, RankShare, Rounds
 from torchtitan.stagewise.data.shuffling import Order
 from torchtitan.stagewise.data.tokenizer.backends import Tokenizer
 
@@ -48,7 +48,7 @@ class StreamedSamples:
             raise corpus.too_small(0, seq_len)
         self.fingerprint = digest("stream", corpus.shard_count, first)
 
-    def read(self, start: Position, share: Share) -> Rounds:
+    def read(self, start: Position, share: RankShare) -> Rounds:
         windows = self._windows(start)
         for samples in count(start.samples + share.round_size, share.round_size):
             taken = list(islice(windows, share.round_size))
