@@ -53,3 +53,11 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
       - run: .venv/bin/python scripts/sweep_pretrained.py | tee -a "$GITHUB_STEP_SUMMARY"
+
+  every-model:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: .venv/bin/python scripts/sweep_transformers.py | tee -a "$GITHUB_STEP_SUMMARY"
