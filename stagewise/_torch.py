@@ -1,17 +1,41 @@
 """Every private name of torch that the library uses, and every difference between torch's versions."""
 
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+from torch import _foreach_mul_ as multiply_each_
 from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
+from torch.overrides import _get_current_function_mode as current_function_mode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
-__all__ = ["StorageInfo", "connect_to_job_store", "forget_cached_plans", "tree_map_only"]
+__all__ = [
+    "StorageInfo",
+    "TorchDispatchMode",
+    "connect_to_job_store",
+    "current_function_mode",
+    "default_arguments",
+    "forget_cached_plans",
+    "is_in_autograd_function",
+    "is_to_empty",
+    "multiply_each_",
+    "share_memory",
+    "tensor_without_data",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "version_of",
+]
+
+_Subclass = TypeVar("_Subclass", bound=torch.Tensor)
 
 
 def connect_to_job_store() -> Any:
@@ -53,3 +77,31 @@ def has_state_dict_hooks(optimizer: Optimizer) -> bool:
 def is_pending_collective(tensor: object) -> bool:
     """Whether it is the result of a functional collective, which any operator waits for and unwraps."""
     return isinstance(tensor, AsyncCollectiveTensor)
+
+
+def tensor_without_data(kind: type[_Subclass], device: torch.device) -> _Subclass:
+    return torch.Tensor._make_wrapper_subclass(kind, (), device=device)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it was changed in place, other than through ``.data``. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
+def is_in_autograd_function() -> bool:
+    """Forward-mode gradients are off in the forward of an ``autograd.Function``, and not under ``no_grad``."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def is_to_empty(conversion: Callable[..., Any]) -> bool:
+    """Whether ``Module._apply`` was given this function by ``to_empty``."""
+    return ".to_empty." in getattr(conversion, "__qualname__", "")
+
+
+def default_arguments(operator: Any) -> dict[str, Any]:
+    """Every argument of an ATen operator, in order."""
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}

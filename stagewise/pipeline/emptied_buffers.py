@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from stagewise._torch import is_to_empty, version_of
 from stagewise.errors import ConfigError
 from stagewise.names import summarize_names
 from stagewise.pipeline.computed_buffers import (
@@ -67,7 +68,7 @@ def _apply(module: nn.Module, fn: Callable[[torch.Tensor], torch.Tensor], *args:
     """Takes the place of the module's method of this name, through which a parent's ``to_empty`` reaches it."""
     before = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
     result = type(module)._apply(module, fn, *args, **kwargs)
-    if ".to_empty." in getattr(fn, "__qualname__", ""):
+    if is_to_empty(fn):
         for name, old in before.items():
             new = module._buffers.get(name)
             if old is None or new is None or new.is_meta or new.is_sparse or not new.numel():
@@ -90,7 +91,7 @@ def _is_emptied(part: nn.Module, name: str, buffer: torch.Tensor) -> bool:
 
 def _evidently_emptied(model: nn.Module, buffers: Values) -> Values:
     """For a transformers model that was emptied with no part watching: unsplit, or before the split."""
-    untouched = {name: _local(b) for name, b in buffers.items() if not b.is_inference() and b._version == 0}
+    untouched = {name: _local(b) for name, b in buffers.items() if version_of(b) == 0 and not b.is_inference()}
     emptied, doubtful = {}, []
     for name, value in from_initializers(model, untouched).items():
         actual, expected = untouched[name].cpu(), value

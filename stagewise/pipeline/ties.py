@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
+from stagewise._torch import multiply_each_
 from stagewise.errors import LayoutError
 from stagewise.pipeline.layout import Layout
 from stagewise.pipeline.wrappers import canonical_names
@@ -85,7 +86,7 @@ class TiedWeights:
         norm = squares.sqrt()
         if gradients and math.isfinite(max_norm):
             scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-            torch._foreach_mul_([_plain(gradient, alike=True) for gradient in gradients.values()], scale)
+            multiply_each_([_plain(gradient, alike=True) for gradient in gradients.values()], scale)
         return norm
 
     def _copies(self) -> list[tuple[list[int], list[torch.Tensor]]]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
+from stagewise._torch import tree_flatten, tree_leaves, tree_map, tree_map_only, version_of
 from stagewise.pipeline.autoforward.checks.bytecode import CodeUse, scan_code
 from stagewise.pipeline.autoforward.placeholder import PLAIN, Unsplittable, on_meta, tensors_in
 from stagewise.pipeline.autoforward.slots import Entry, dicts_in, entries_of, is_dict
@@ -206,7 +206,7 @@ def _build(module: nn.Module) -> Hashable:
 def _contents(value: Any, depth: int = 6) -> set[tuple[int, int]]:
     """The identity and version of each tensor that can be reached from ``value``."""
     if isinstance(value, torch.Tensor):
-        return {(id(value), 0 if value.is_inference() else value._version)}
+        return {(id(value), version_of(value))}
     if depth == 0 or isinstance(value, (*PLAIN, type, nn.Module)):
         return set()
     if not isinstance(value, list | tuple | set):

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from stagewise._torch import tensor_without_data, tree_leaves, tree_map, tree_map_only
 
 PLAIN = (type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size)
 _PLACE = frozenset({"device", "is_cpu", "is_cuda", "is_meta", "get_device"})
@@ -57,7 +58,7 @@ class Placeholder(torch.Tensor):
 
     @staticmethod
     def of(observer: Observer, origin: str, meta: torch.Tensor | None) -> "Placeholder":
-        value = torch.Tensor._make_wrapper_subclass(Placeholder, (), device=observer.device)
+        value = tensor_without_data(Placeholder, observer.device)
         value.observer, value.origin, value.meta, value.received = observer, origin, meta, None
         return value
 

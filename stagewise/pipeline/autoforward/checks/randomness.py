@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
 
+from stagewise._torch import TorchDispatchMode, current_function_mode, default_arguments, share_memory, tree_map_only
 from stagewise.pipeline.autoforward.placeholder import Placeholder, on_meta, placeholders_in, tensors_in
 
 # The arguments by which dropout, attention and recurrent operators are told to draw nothing.
@@ -31,7 +30,7 @@ class RandomnessGuard(TorchFunctionMode):
     def paused(self) -> Iterator[None]:
         """Leave torch's stack of modes, since any mode there turns off the fast paths of torch's own layers."""
         was_paused, self._is_paused = self._is_paused, True
-        if is_on_top := _get_current_function_mode() is self:
+        if is_on_top := current_function_mode() is self:
             self.__exit__(None, None, None)
         try:
             yield
@@ -68,7 +67,7 @@ class RandomnessGuard(TorchFunctionMode):
 
     def _hide_drawn(self, tensor: torch.Tensor, operands: list[torch.Tensor]) -> Placeholder:
         value = self._stand_in(on_meta(tensor))
-        if any(_share_memory(tensor, operand) for operand in operands):
+        if any(share_memory(tensor, operand) for operand in operands):
             self._filled.append((tensor, value))
         return value
 
@@ -85,7 +84,7 @@ class RandomnessGuard(TorchFunctionMode):
     def _fill_of(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Placeholder] | None:
         if isinstance(tensor, Placeholder):
             return None
-        return next((fill for fill in self._filled if _share_memory(tensor, fill[0])), None)
+        return next((fill for fill in self._filled if share_memory(tensor, fill[0])), None)
 
 
 class _Operators(TorchDispatchMode):
@@ -101,13 +100,9 @@ class _Operators(TorchDispatchMode):
 
 
 def _is_switched_off(operator: Any, args: Any, kwargs: Any) -> bool:
-    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    defaults = default_arguments(operator)
     given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
     return any(_is_zero(given[name]) for name in _SWITCHES & given.keys())
-
-
-def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def _is_zero(value: Any) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from stagewise._torch import version_of
 from stagewise.pipeline.autoforward.checks.bytecode import Global, scan_code
 from stagewise.pipeline.autoforward.placeholder import PLAIN, Placeholder, Unsplittable
 from stagewise.pipeline.structure import MODULE_INTERNALS
@@ -115,7 +116,7 @@ def _variable(variable: Global) -> Any:
 
 def _state(value: Any) -> list[Any]:
     if isinstance(value, torch.Tensor):
-        return [0 if value.is_inference() else value._version]
+        return [version_of(value)]
     if isinstance(value, dict):
         return [*value, *value.values()]
     if isinstance(value, list | tuple | set | deque):

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from stagewise._torch import tree_map_only
 from stagewise.pipeline.autoforward.meta_copy import MetaCopy, Prediction, assumed_output
 from stagewise.pipeline.autoforward.placeholder import Observer, Placeholder, is_immutable, on_meta
 from stagewise.pipeline.autoforward.trace.forward_plan import ForwardPlan

@@ -10,8 +10,8 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from stagewise._torch import tree_map_only
 from stagewise.errors import LayoutError
 from stagewise.pipeline.autoforward.calling_convention import Convention, adapt, as_tensors
 from stagewise.pipeline.autoforward.checks.randomness import RandomnessGuard

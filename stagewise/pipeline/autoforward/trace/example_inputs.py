@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from stagewise._torch import tree_map_only
 from stagewise.errors import LayoutError
 from stagewise.pipeline.autoforward.calling_convention import Convention
 from stagewise.pipeline.autoforward.placeholder import ShapesNeeded, Unsplittable

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from stagewise._torch import is_in_autograd_function, tree_map_only, version_of
 from stagewise.pipeline.autoforward.calling_convention import Convention, adapt, as_tensors
 from stagewise.pipeline.autoforward.checks.randomness import RandomnessGuard
 from stagewise.pipeline.autoforward.meta_copy import MetaCopy, Prediction, assumed_attribute, assumed_output
@@ -104,7 +104,7 @@ class _Tracer:
             self._indices(slots([output], {})),
             variables,
             frozenset(prediction.writes),
-            in_autograd_function=not torch._C._is_fwd_grad_enabled(),
+            in_autograd_function=is_in_autograd_function(),
         )
         self.events.append(event)
         return output
@@ -173,7 +173,7 @@ class _Tracer:
 def _shared_buffers(model: nn.Module) -> dict[str, tuple[torch.Tensor, int]]:
     """The persistent buffers outside the units, which are those that the meta copy has data for."""
     return {
-        f"{path}.{name}".lstrip("."): (buffer, 0 if isinstance(buffer, Placeholder) else buffer._version)
+        f"{path}.{name}".lstrip("."): (buffer, 0 if isinstance(buffer, Placeholder) else version_of(buffer))
         for path, module in model.named_modules()
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in module._non_persistent_buffers_set and not buffer.is_meta
