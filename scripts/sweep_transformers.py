@@ -25,7 +25,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from stagewise import StagewiseError, TiedWeights, materialize, plan_stages, split_model
 
 STAGES, LAYERS, VOCABULARY, MOST_PARAMETERS = 3, 6, 128, 60_000_000
-REFUSED = {"hrm_text", "xlm"}
+REFUSED = {"hrm_text", "reformer", "xlm"}
 
 # A config takes those of these settings that it has.
 SIZES: dict[Any, str] = {
@@ -33,7 +33,7 @@ SIZES: dict[Any, str] = {
     "num_encoder_layers num_blocks",
     VOCABULARY: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions",
     64: "hidden_size n_embd d_model emb_dim dim embed_dim embedding_size embedding_dim word_embed_proj_dim lru_width "
-    "attention_hidden_size input_embedding_size output_embedding_size",
+    "hidden_size_global input_embedding_size output_embedding_size",
     32: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim d_ff dff d_inner n_inner ffn_hidden_size dim_ff "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
     "moe_shared_expert_intermediate_size expert_ffn_hidden_size dense_intermediate_size",
@@ -60,6 +60,36 @@ PARTICULAR: dict[str, dict[str, Any]] = {
     "gemma4_unified_text": SHARED_KEYS,
     "glm_moe_dsa": SHARED_INDEXER,
     "hy_v4": SHARED_INDEXER,
+    **{name: {"head_dim": 8} for name in ("axk1", "deepseek_v3", "longcat_flash", "youtu")},
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "blt": {"encoder_hash_byte_group_vocab": 128},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
+    },
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": 16, "shared_experts_intermediate_size": 32},
+    "gpt_neo": {"attention_types": [[["global", "local"], 3]], "window_size": 4},
+    "kimi_linear": {"num_experts_per_tok": 2, "linear_head_dim": 16, "linear_num_heads": 4},
+    "kolibri1_1": {"index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 4,
+        "indexer_compress_ratio": 2,
+    },
+    "rwkv": {"attention_hidden_size": 64},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * LAYERS},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 3},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -85,7 +115,7 @@ def small_settings(config: transformers.PreTrainedConfig) -> dict[str, Any]:
 
 def build(model_type: str, device: str) -> nn.Module:
     kind = transformers.CONFIG_MAPPING[model_type]
-    config = kind(**{name: value for name, value in small_settings(kind()).items() if value is not ...})
+    config = kind(**small_settings(kind()))
     torch.manual_seed(0)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()

@@ -22,11 +22,15 @@ class ForwardOrder:
         self.units = _by_first_use(self.units, [self._unit_of[name] for _, name in uses])
 
     def merge_uncuttable(self, groups: Sequence[list[str]]) -> list[list[str]]:
-        """Join the neighbours between which the forward cannot be cut."""
+        """Join the neighbours between which the forward cannot be cut, and those that it never calls.
+
+        A stage of nothing but a vision tower's layers, which text does not reach, would have nothing to run.
+        """
+        called = {self._unit_of[name] for _, name in self._trace.calls} if self._trace else None
         merged: list[list[str]] = []
         before: set[str] = set()
         for group in groups:
-            if not merged or self._can_cut_after(before):
+            if not merged or ((called is None or not called.isdisjoint(group)) and self._can_cut_after(before)):
                 merged.append([])
             merged[-1] += group
             before.update(group)

@@ -53,7 +53,8 @@ def _has_cache(forward: Callable[..., Any]) -> bool:
         return _has_cache(inner.forward)
     # Some transformers models name only the cache, and take its switch among their other keywords.
     names_cache = not parameters.keys().isdisjoint({"cache", "past_key_values"})
-    return names_cache and hasattr(getattr(module, "config", None), "use_cache")
+    configs = [getattr(inner, "config", None) for inner in module.modules()] if isinstance(module, nn.Module) else []
+    return names_cache and any(hasattr(config, "use_cache") for config in configs)
 
 
 def _inside_peft(module: Any) -> nn.Module | None:

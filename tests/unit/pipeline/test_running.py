@@ -284,3 +284,20 @@ def test_planning_and_splitting_leave_the_random_state_alone():
     before = torch.get_rng_state()
     all_parts(model, plan_stages(model, 2))
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_layers_that_the_forward_never_calls_are_no_stage_of_their_own():
+    class WithTower(Plain):
+        def __init__(self):
+            super().__init__()
+            tower = nn.ModuleList(nn.Linear(64, 64) for _ in range(4))
+            self.embed = nn.ModuleDict({"text": nn.Embedding(VOCAB, WIDTH), "tower": tower})
+
+        def forward(self, tokens):
+            x = self.embed["text"](tokens)
+            for block in self.blocks:
+                x = block(x)
+            return self.head(self.norm(x))
+
+    model = WithTower()
+    assert_stages_match(model, plan_stages(model, 3), tokens())

@@ -124,7 +124,10 @@ def _boundary_at(
     event = trace.events[call]
     start = call if side == "inputs" else call + 1  # The next stage's first event.
     if event.in_autograd_function:
-        raise Unsplittable(f"it calls {event.module!r} under reentrant checkpointing; use use_reentrant=False")
+        raise Unsplittable(
+            f"it calls {event.module!r} inside an autograd.Function, whose backward cannot reach another stage "
+            "(for checkpointing, pass use_reentrant=False)"
+        )
     for time, weight in trace.weight_uses:
         if (time < start) != (stage_of(weight) <= stage):
             raise Unsplittable(f"it uses {weight!r} of stage {stage_of(weight)} directly, in code of another stage")
