@@ -25,7 +25,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from stagewise import StagewiseError, TiedWeights, materialize, plan_stages, split_model
 
 STAGES, LAYERS, VOCABULARY, MOST_PARAMETERS = 3, 6, 128, 60_000_000
-REFUSED = {"hrm_text", "reformer", "xlm"}
+REFUSED = {"blt", "hrm_text", "reformer", "xlm"}
 
 # A config takes those of these settings that it has.
 SIZES: dict[Any, str] = {
@@ -61,7 +61,7 @@ PARTICULAR: dict[str, dict[str, Any]] = {
     "glm_moe_dsa": SHARED_INDEXER,
     "hy_v4": SHARED_INDEXER,
     **{name: {"head_dim": 8} for name in ("axk1", "deepseek_v3", "longcat_flash", "youtu")},
-    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts": 4, "num_experts_per_tok": 2},
     "blt": {"encoder_hash_byte_group_vocab": 128},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}

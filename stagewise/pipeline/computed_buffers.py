@@ -167,7 +167,7 @@ def _constructor_arguments(module: nn.Module) -> dict[str, Any] | None:
     return arguments
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> torch.Tensor:
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else like(parameter, parameter.to("meta"))
 
 

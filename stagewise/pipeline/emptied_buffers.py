@@ -74,7 +74,8 @@ def _apply(module: nn.Module, fn: Callable[[torch.Tensor], torch.Tensor], *args:
             if old is None or new is None or new.is_meta or new.is_sparse or not new.numel():
                 continue
             if old.is_meta:
-                _local(new).untyped_storage().fill_(_NAN_BYTE if _has_nan(new) else _OTHER_BYTE)
+                memory: Any = _local(new).untyped_storage()
+                memory.fill_(_NAN_BYTE if _has_nan(new) else _OTHER_BYTE)
                 vars(module)[_EMPTIED] = {*vars(module).get(_EMPTIED, ()), name}
             else:
                 new.detach().copy_(old)

@@ -1,6 +1,7 @@
 """Giving memory to a model that was built on the meta device."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -79,5 +80,6 @@ def _put_in_place(old: torch.Tensor, new: torch.Tensor, parts: Sequence[nn.Modul
         torch.utils.swap_tensors(old, new)
     except RuntimeError:  # A view or a weak reference holds on to it. Its names at least stay one tensor.
         for module in (module for part in parts for module in part.modules()):
-            for table in (module._parameters, module._buffers, vars(module)):
+            tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+            for table in tables:
                 table.update({name: new for name, value in table.items() if value is old})

@@ -188,7 +188,7 @@ def _form(leaf: Any) -> object:
     return repr(leaf) if isinstance(leaf, PLAIN) else type(leaf)
 
 
-def _build(module: nn.Module) -> Hashable:
+def _build(module: nn.Module) -> tuple[Any, ...]:
     """What decides the shape of a module's output: everything but its weights' values and its place in a stack."""
     return tuple(
         (

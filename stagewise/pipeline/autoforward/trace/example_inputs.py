@@ -98,7 +98,9 @@ def _attempt(
 def _guesses(model: nn.Module) -> Iterator[torch.Tensor]:
     """Inputs that suit the model's first modules; then the same with the lengths that its own tables have."""
     leaves = [module for module in model.modules() if isinstance(getattr(module, "weight", None), torch.Tensor)]
-    entries = dict.fromkeys([*leaves[:1], *(m for m in leaves if isinstance(m, nn.Embedding)), *leaves[1:]])
+    embeddings = [module for module in leaves if isinstance(module, nn.Embedding)]
+    takes_tokens = Convention.of(model.forward).input_name == "input_ids"
+    entries = dict.fromkeys([*(embeddings if takes_tokens else ()), *leaves[:1], *embeddings, *leaves[1:]])
     tables = [*model.parameters(recurse=False), *model.buffers(recurse=False)]
     lengths = dict.fromkeys([_LENGTH, *(table.shape[-2] for table in tables if table.ndim > 1), 3])
     seen = set()
