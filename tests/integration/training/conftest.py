@@ -1,7 +1,9 @@
+import os
 import shutil
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 
 from tests.integration.training import jobs
 from tests.s3 import s3, s3_server  # noqa: F401
@@ -15,8 +17,14 @@ def eight_steps(tmp_path_factory):
 
     It starts cold, so the many tests that compare with it also hold the fork server to a real launch.
     """
-    folder = tmp_path_factory.mktemp("a run é")
-    return SimpleNamespace(folder=folder, output=jobs.train(folder, EIGHT_STEPS, cold=True))
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own  # One run serves all workers.
+    folder, log = shared / "a run é", shared / "a run é.log"
+    with FileLock(shared / "a run é.lock"):
+        if not log.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            log.write_text(jobs.train(folder, EIGHT_STEPS, cold=True))
+    return SimpleNamespace(folder=folder, output=log.read_text())
 
 
 @pytest.fixture
