@@ -1,10 +1,11 @@
 """What a check reports, and the checks of a checkpoint's files that read no data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from stagewise.checkpoint.format.index import Contents, covers_once
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.errors import CorruptCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
 
 
@@ -44,10 +45,42 @@ def file_findings(stored: StoredCheckpoint) -> Iterator[Finding]:
             continue
         readable, lost = max(length or 0 for length in lengths.values()), []
         for name, entry in contents.entries.items():
-            if any(chunk.file == file and chunk.offset + chunk.length > readable for chunk in entry.chunks):
+            if file not in entry.files:
+                continue
+            # A file that has lost its footer has lost the checksums of all its chunks.
+            if stored.index or any(c.file == file and c.offset + c.length > readable for c in entry.chunks):
                 lost.append(name)
         message = f"{' and '.join(problems.values())}, which loses {summarize_names(lost)}. Restore it from a copy."
         yield Finding("file", message, tuple(lost))
+
+
+def index_findings(stored: StoredCheckpoint, reported: Collection[Finding]) -> Iterator[Finding]:
+    """Damage to the footers, beyond what ``file_findings`` has ``reported``."""
+    contents, index = stored.contents, stored.index
+    if index is None:
+        return
+    for file, needed in sorted(contents.file_lengths().items()):
+        copies = [file, contents.mirrors[file]] if file in contents.mirrors else [file]
+        whole = [copy for copy in copies if not reported or (stored.store.size(copy) or 0) >= needed]
+        problems = {}
+        for copy in whole:
+            try:
+                index.check_footer(file, copy)
+            except CorruptCheckpointError as error:
+                problems[copy] = str(error)
+        if len(problems) < len(whole):
+            yield from (mirror_finding(copy, problem) for copy, problem in problems.items())
+        elif problems:
+            lost = [name for name, entry in contents.entries.items() if file in entry.files]
+            message = f"{' '.join(problems.values())} That loses {summarize_names(lost)}. Restore it from a copy."
+            yield Finding("file", message, tuple(lost))
+
+
+def metadata_findings(stored: StoredCheckpoint) -> Iterator[Finding]:
+    try:
+        stored.check_metadata()
+    except CorruptCheckpointError as error:
+        yield Finding("metadata", f"{error} Stagewise still loads the step, and stock DCP may not. Restore the file.")
 
 
 def mirror_finding(file: str, problem: str) -> Finding:
@@ -57,11 +90,16 @@ def mirror_finding(file: str, problem: str) -> Finding:
 
 
 def coverage_findings(contents: Contents) -> Iterator[Finding]:
-    torn = [
-        name
-        for name, entry in contents.entries.items()
-        if entry.dtype and not covers_once(entry.shape, ((chunk.offsets, chunk.sizes) for chunk in entry.chunks))
-    ]
+    torn = []
+    last: dict[object, object] = {}  # Tensors that are sharded alike may share their boxes.
+    for name, entry in contents.entries.items():
+        boxes = entry.boxes if entry.dtype else None
+        if boxes is None or last.get((entry.shape, len(boxes))) is boxes:
+            continue
+        if covers_once(entry.shape, boxes):
+            last[entry.shape, len(boxes)] = boxes
+        else:
+            torn.append(name)
     if torn:
         yield finding_about(
             "coverage", torn, "The shards of {} overlap or leave gaps: not every rank's part was saved."

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.index import Contents, Entry, Role, Shape
+from stagewise.checkpoint.format.index import Chunk, Contents, Entry, Role, Shape
 from stagewise.checkpoint.format.key_patterns import split_optimizer_key, stage_prefix, without_stage_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.retention import Retention
@@ -24,7 +24,7 @@ from stagewise.errors import (
     UnsupportedCheckpointError,
 )
 from stagewise.names import fold_names, natural_key, split_at_layer, summarize_names
-from stagewise.tools.findings import Finding, coverage_findings, file_findings
+from stagewise.tools.findings import Finding, coverage_findings, file_findings, index_findings
 from stagewise.tools.key_heuristics import writer_of
 from stagewise.tools.paths import open_step
 from stagewise.tools.tensors import dtype_name
@@ -111,7 +111,11 @@ class RunOverview:
 def inspect_checkpoint(path: PathLike | Store) -> Overview:
     with open_step(path) as stored:
         contents = stored.contents
-        findings = [*file_findings(stored), *coverage_findings(contents), *name_findings(contents, None)]
+        findings = list(file_findings(stored))
+        findings += index_findings(stored, tuple(findings))
+        if stored.index:
+            contents = _without_footers(contents, {name for f in findings if f.kind == "file" for name in f.names})
+        findings += [*coverage_findings(contents), *name_findings(contents, None)]
         step = stored.step()
     unique = _stored_once(contents, contents.entries)
     dtypes: Counter[str] = Counter()
@@ -199,6 +203,17 @@ def _step_row(run: RunFolder, step: int) -> StepRow | None:
     return StepRow(
         step, health, sum(contents.file_lengths().values()), state, first_problem, contents.metrics, contents.provenance
     )
+
+
+def _without_footers(contents: Contents, lost: set[str]) -> Contents:
+    """The contents with stand-ins for the chunks of ``lost``, whose places and lengths are unknown."""
+    entries, first_name = dict(contents.entries), {name: tie[0] for tie in contents.ties for name in tie}
+    numbers: dict[str, int] = {}
+    for name in lost:
+        entry, number = entries[name], numbers.setdefault(first_name.get(name, name), len(numbers))
+        chunks = [Chunk(*box, file, number, 0) for box, file in zip(entry.boxes, entry.files, strict=True)]
+        entries[name] = entry._replace(chunks=tuple(chunks))
+    return replace(contents, entries=entries)
 
 
 def _describe_leftovers(store: Store) -> str:

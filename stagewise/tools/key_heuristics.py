@@ -76,7 +76,7 @@ def absent_layers(weights: Iterable[str]) -> list[str]:
 
 def writer_of(entry: Entry) -> int | None:
     """The rank that wrote an unsharded entry, which DCP puts in the file's name."""
-    found = _WRITER.match(entry.chunks[0].file) if len(entry.chunks) == 1 else None
+    found = _WRITER.match(entry.files[0]) if len(entry.chunks) == 1 else None
     return int(found[1]) if found else None
 
 

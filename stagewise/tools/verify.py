@@ -14,7 +14,15 @@ from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import CheckpointNotFoundError, CheckpointRemovedError, CorruptCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
 from stagewise.tools.data_checks import DataChecks, check_data
-from stagewise.tools.findings import Finding, coverage_findings, file_findings, finding_about, mirror_finding
+from stagewise.tools.findings import (
+    Finding,
+    coverage_findings,
+    file_findings,
+    finding_about,
+    index_findings,
+    metadata_findings,
+    mirror_finding,
+)
 from stagewise.tools.key_heuristics import REPAIR_PREFIXES, guess_lost_tensors, prefixed_keys, trained_parameters
 from stagewise.tools.paths import open_step
 from stagewise.tools.progress import Progress
@@ -66,12 +74,15 @@ def verify_checkpoint(
     started = time.monotonic()
     try:
         stored = open_step(path)
+        if stored.index:
+            stored.index.check_pages()
     except CorruptCheckpointError as error:
         unread = ["anything else: without its index, the checkpoint cannot be read"]
         return Verification(str(open_store(path)), findings=[Finding("index", str(error))], not_checked=unread)
     with stored:
         contents = stored.contents
         unreadable = list(file_findings(stored))
+        unreadable += [*index_findings(stored, tuple(unreadable)), *metadata_findings(stored)]
         checks = check_data(stored, {name for finding in unreadable for name in finding.names}, progress)
     for file, damage in sorted(checks.damaged_copies.items()):
         if not any(file in finding.names for finding in unreadable):

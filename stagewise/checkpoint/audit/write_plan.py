@@ -60,7 +60,8 @@ class WritePlan:
                 copies = self._copies_that_must_agree(copies) if info.kind in MODEL_KINDS else copies
             if len(copies) > 1:
                 self._compare(name, copies)
-            if len(copies) > 1 and info.nbytes:
+            # Scalars stay together, or every rank would open a file and a footer for each step count.
+            if len(copies) > 1 and info.nbytes and info.shape:
                 replicated.append(copies)
             else:
                 self._assign(copies[0])

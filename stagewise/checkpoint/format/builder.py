@@ -10,6 +10,8 @@ from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.data_file import DataFile, data_file_name
 from stagewise.checkpoint.format.index import Contents, Entry, Role, Shape
 from stagewise.checkpoint.format.key_patterns import guess_role
+from stagewise.checkpoint.format.sharded_index.encoder import IndexEncoder
+from stagewise.checkpoint.format.sharded_index.footer import written_file
 from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import KeyCollisionError, StorageError
@@ -61,14 +63,22 @@ def build_checkpoint(
 ) -> Iterator[Builder]:
     """Commit what is added inside the context, or nothing if it is left with an error. There is no audit."""
     store = open_store(path)
-    contents = Contents({}, layout=layout, details=details or {}, save_id=commit.begin(store))
+    contents = Contents({}, layout=layout, details=details or {})
+    commit.check_limits(store, contents)
+    contents.save_id = commit.begin(store)
     name = data_file_name(0, 0, contents.save_id)
     try:
         with contextlib.ExitStack() as open_file:
             sink = store.attempt("write", name, lambda: open_file.enter_context(store.create(name)))
-            yield Builder(store, DataFile(name, sink), contents)
+            file = DataFile(name, sink)
+            yield Builder(store, file, contents)
+            names = [key for key, entry in contents.entries.items() for _ in entry.chunks]
+            chunks = [chunk for entry in contents.entries.values() for chunk in entry.chunks]
+            footer = store.attempt("write", name, lambda: file.add_footer(names, chunks), delays=())
             store.attempt("write", name, open_file.close, delays=())
-        commit.commit(store, contents)
+        contents.lengths = {name: footer.end}
+        written = written_file(0, name, names, chunks, footer)
+        commit.commit(store, contents, IndexEncoder().encode(contents, {}, [written]))
     except BaseException as error:
         commit.abandon(store, contents.save_id, error)
         raise

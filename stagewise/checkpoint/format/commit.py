@@ -1,18 +1,23 @@
 """Atomicity: whenever a save or a deletion stops, the folder holds one whole checkpoint or none.
 
-A save leaves a marker with its id, writes data files that carry that id in their names, replaces ``.metadata``
-(keeping a copy of the old one), and commits by writing the manifest. So whoever finds a marker can tell what
-belongs to the unfinished save, and undo it. Each step is one atomic write of a file; no folder is renamed.
+A save leaves a marker with its id, writes data files and an index that carry that id in their names, replaces
+``.metadata`` (keeping a copy of the old one), and commits by writing the manifest. So whoever finds a marker can tell
+what belongs to the unfinished save, and undo it. No folder is renamed.
 """
 
 import contextlib
 import re
 import uuid
+from collections.abc import Callable
+from typing import NamedTuple
 
 import xxhash
 
 from stagewise.checkpoint.format import dcp_metadata, manifest, other_writers
 from stagewise.checkpoint.format.index import Contents
+from stagewise.checkpoint.format.index_parts import IndexRoot, Part, index_file_name
+from stagewise.checkpoint.format.sharded_index.encoder import EncodedIndex
+from stagewise.checkpoint.format.sharded_index.reader import IndexReader
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Store
 from stagewise.errors import (
     CheckpointNotFoundError,
@@ -22,7 +27,7 @@ from stagewise.errors import (
     StorageError,
     UnsupportedCheckpointError,
 )
-from stagewise.names import format_bytes
+from stagewise.names import format_bytes, printable
 
 MANIFEST = "stagewise.json"
 METADATA = ".metadata"
@@ -30,6 +35,23 @@ MARKER = ".saving"
 OLD_METADATA = ".metadata.old"
 
 _DATA_FILE = re.compile(r"__\d+_\d+(\.[0-9a-f]+)?\.distcp")
+_INDEX_FILE = re.compile(r"__index\.[0-9a-f]{16}\.jsonl")
+_HEAD_BYTES = 1 << 16
+_READ_BYTES = 16 << 20
+
+
+class Committed(NamedTuple):
+    """A checkpoint that was opened. The last two are for format 2, of which opening reads only a part."""
+
+    contents: Contents
+    index: IndexReader | None = None
+    metadata_checksum: str = ""
+
+
+def check_limits(store: Store, contents: Contents) -> None:
+    """Before any data is written: refuse what no reader would open. Nothing that grows with the shards is limited."""
+    farthest = Part(1 << 63, 1 << 63, "0" * 16)
+    _check_size(store, MANIFEST, len(manifest.encode(contents, IndexRoot(farthest, farthest), b"")) + len("0" * 16))
 
 
 def begin(store: Store) -> str:
@@ -45,20 +67,30 @@ def begin(store: Store) -> str:
     return save_id
 
 
-def commit(store: Store, contents: Contents) -> None:
+def commit(store: Store, contents: Contents, index: EncodedIndex) -> None:
     """Make ``contents``, whose data files are durable by now, the folder's checkpoint."""
-    raw_metadata = dcp_metadata.encode(contents)
-    raw_manifest = manifest.encode(contents, raw_metadata)
-    _check_size(store, MANIFEST, max(len(raw_metadata), len(raw_manifest)))
+    raw_manifest = manifest.encode(contents, index.root, index.metadata)
+    _check_size(store, MANIFEST, len(raw_manifest))
+
+    def write_index() -> None:
+        with store.create(index_file_name(contents.save_id)) as sink:  # Like a data file, it counts only once named.
+            sink.write(index.index)
+
+    _require_own_marker(store, contents)  # Also before the index, which nobody would clear away.
+    store.attempt("write", index_file_name(contents.save_id), write_index)
+    _require_own_marker(store, contents)
+    if (old := store.read(METADATA)) is not None:
+        store.put(OLD_METADATA, old)
+    store.put(METADATA, index.metadata)
+    store.put(MANIFEST, raw_manifest)
+
+
+def _require_own_marker(store: Store, contents: Contents) -> None:
     if store.read(MARKER) != contents.save_id.encode():
         raise StorageError(
             f"another process saved to {store}, or deleted it, while this save was writing. "
             "This save was not committed. Give each job a folder of its own."
         )
-    if (old := store.read(METADATA)) is not None:
-        store.put(OLD_METADATA, old)
-    store.put(METADATA, raw_metadata)
-    store.put(MANIFEST, raw_manifest)
 
 
 def tidy(store: Store) -> None:
@@ -68,13 +100,14 @@ def tidy(store: Store) -> None:
     save_id = _marked_id(store, names)
     undo = save_id and save_id.encode() not in (_read_index(store, MANIFEST) or b"")
     if save_id:
-        if undo and save_id.encode() in (_read_index(store, METADATA) or b""):
+        if undo and _metadata_is_of(store, save_id):
             doomed.append(METADATA)
-        doomed += [name for name in names if _DATA_FILE.fullmatch(name) and (save_id in name) == bool(undo)]
+        own = [name for name in names if _DATA_FILE.fullmatch(name) or _INDEX_FILE.fullmatch(name)]
+        doomed += [name for name in own if (save_id in name) == bool(undo)]
     for name in doomed:
         store.delete(name)
     # Only now: on a full disk, it takes the space that the deletions have freed.
-    if undo and store.size(METADATA) is None and (old := _read_index(store, OLD_METADATA)) is not None:
+    if undo and store.size(METADATA) is None and (old := store.read(OLD_METADATA)) is not None:
         store.put(METADATA, old)
     if OLD_METADATA in names:
         store.delete(OLD_METADATA)
@@ -125,7 +158,7 @@ def holds_checkpoint(store: Store) -> bool:
     if MANIFEST in names or OLD_METADATA in names:
         return True
     if save_id := _marked_id(store, names):
-        return METADATA in names and save_id.encode() not in (_read_index(store, METADATA) or b"")
+        return METADATA in names and not _metadata_is_of(store, save_id)
     patterns = _DATA_FILE, other_writers.RANK_METADATA, other_writers.HF_SHARD
     return METADATA in names or any(pattern.fullmatch(name) for pattern in patterns for name in names)
 
@@ -138,15 +171,24 @@ def is_unfinished(store: Store) -> bool:
     return all(name.startswith(TEMPORARY_PREFIX) for name in names)
 
 
-def read_contents(store: Store) -> Contents:
-    """What the folder's committed checkpoint holds, whoever wrote it."""
+def read_committed(store: Store, require_present: Callable[[], None]) -> Committed:
+    """Open the folder's checkpoint, whoever wrote it. ``require_present`` is as for ``IndexReader``."""
     raw_manifest = _read_index(store, MANIFEST)
     if raw_manifest is None:
-        return _read_foreign(store)
-    contents, checksum = manifest.decode(raw_manifest, f"{store}/{MANIFEST}")
-    for name in (METADATA, OLD_METADATA):
-        if xxhash.xxh3_64_hexdigest(_read_index(store, name) or b"") == checksum:
-            return contents
+        return Committed(_read_foreign(store))
+    contents, model_keys, metadata_checksum, root = manifest.decode(raw_manifest, f"{store}/{MANIFEST}")
+    if root is None:
+        check_metadata(store, metadata_checksum)
+    index = IndexReader(store, contents, root, require_present) if root else None
+    if absent := [name for name in model_keys if name not in contents.entries]:
+        raise CorruptCheckpointError(f"{store}/{MANIFEST} lists {printable(absent[0])}, which has no entry.")
+    return Committed(contents, index, metadata_checksum)
+
+
+def check_metadata(store: Store, checksum: str) -> None:
+    """Require the ``.metadata`` that the manifest vouches for. During a new save, it is the old copy."""
+    if any(_checksum_of(store, name) == checksum for name in (METADATA, OLD_METADATA)):
+        return
     problem = "is missing" if store.size(METADATA) is None else "was changed or cut short: it fails its checksum"
     raise CorruptCheckpointError(f"{store}/{METADATA} {problem}.")
 
@@ -158,6 +200,8 @@ def _read_foreign(store: Store) -> Contents:
             raise CheckpointNotFoundError(f"{store} holds a save that never finished. Use an earlier checkpoint.")
         problem = f"is not a checkpoint: it has no {METADATA}" if names else "is missing, empty or not a folder"
         raise CheckpointNotFoundError(f"{store} {problem}. Give the folder of one step, such as checkpoint/step-100.")
+    if _is_oversized(store, METADATA) and dcp_metadata.TAG.encode() in _read_head(store, METADATA):
+        raise _lost_manifest(store)
     raw = _read_index(store, OLD_METADATA) or _read_index(store, METADATA)
     if raw is None:
         names = store.names()
@@ -167,8 +211,46 @@ def _read_foreign(store: Store) -> Contents:
             return other_writers.read_hf_shards(store, names)
         raise CorruptCheckpointError(f"{store}/{METADATA} is missing: it was deleted, or the save never finished.")
     if dcp_metadata.TAG.encode() in raw:
-        raise CorruptCheckpointError(f"{store}/{MANIFEST} is missing, so the checkpoint cannot be verified.")
+        raise _lost_manifest(store)
     return other_writers.read_metadata(store, METADATA, raw)
+
+
+def _lost_manifest(store: Store) -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"{store}/{MANIFEST} is missing, so the checkpoint cannot be verified.")
+
+
+def _metadata_is_of(store: Store, save_id: str) -> bool:
+    """Format 2 has the id at the start of ``.metadata``, which may have any size. Format 1 has it at the end."""
+    raw = _read_head(store, METADATA) if _is_oversized(store, METADATA) else store.read(METADATA)
+    return save_id.encode() in (raw or b"")
+
+
+def _is_oversized(store: Store, name: str) -> bool:
+    return (store.size(name) or 0) > manifest.MAX_BYTES
+
+
+def _read_head(store: Store, name: str) -> bytes:
+    def read() -> bytes:
+        view = memoryview(bytearray(_HEAD_BYTES))
+        with contextlib.closing(store.open(name)) as source:
+            return bytes(view[: source.read_into(view, 0)])
+
+    return store.attempt("read", name, read)
+
+
+def _checksum_of(store: Store, name: str) -> str | None:
+    size = store.size(name)
+    if size is None or size <= _READ_BYTES:
+        return None if (raw := store.read(name)) is None else xxhash.xxh3_64_hexdigest(raw)
+
+    def read() -> str:
+        digest, view = xxhash.xxh3_64(), memoryview(bytearray(_READ_BYTES))
+        with contextlib.closing(store.open(name)) as source:
+            for offset in range(0, size, _READ_BYTES):
+                digest.update(view[: source.read_into(view[: size - offset], offset)])
+        return digest.hexdigest()
+
+    return store.attempt("read", name, read)
 
 
 def _marked_id(store: Store, names: list[str]) -> str | None:

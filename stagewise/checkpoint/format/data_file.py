@@ -1,7 +1,7 @@
 """Writing a data file: archives that stock DCP can read, filled straight from tensor memory."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +10,8 @@ import xxhash
 
 from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.index import BLOCK_BYTES, Chunk, Shape
+from stagewise.checkpoint.format.index_parts import Part
+from stagewise.checkpoint.format.sharded_index.footer import encode_footer
 from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_dense
 from stagewise.checkpoint.storage.store import Sink
 
@@ -58,6 +60,13 @@ class DataFile:
         if raw not in self._values:
             self._values[raw] = self._append(raw)
         return self._values[raw]
+
+    def add_footer(self, names: Sequence[str], chunks: Sequence[Chunk]) -> Part:
+        """End the file with the list of its chunks."""
+        raw, footer = encode_footer(names, chunks, self.length)
+        self._sink.write(raw)
+        self._advance(len(raw))
+        return footer
 
     def _append(self, raw: bytes) -> Chunk:
         self._sink.write(raw)

@@ -3,7 +3,7 @@
 import io
 import json
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 
 from stagewise._torch import StorageInfo
 from stagewise.checkpoint.format import manifest
-from stagewise.checkpoint.format.index import DTYPES, Chunk, Contents, Entry, check_file_names
+from stagewise.checkpoint.format.index import DTYPES, Box, Chunk, Contents, Entry, check_file_names
 from stagewise.checkpoint.format.key_patterns import guess_role
 from stagewise.errors import CorruptCheckpointError, StagewiseError, UnsupportedCheckpointError
 from stagewise.names import printable
@@ -38,39 +38,69 @@ _OTHER_RECORDS = {
 
 def describe(entries: Iterable[tuple[str, Entry]]) -> dict[str, dcp.STORAGE_TYPES]:
     """Entries in DCP's terms."""
+    return describe_boxes((name, entry, entry.boxes if entry.dtype else ()) for name, entry in entries)
+
+
+def describe_boxes(entries: Iterable[tuple[str, Entry, Sequence[Box]]]) -> dict[str, dcp.STORAGE_TYPES]:
+    """Entries whose boxes are one object get one list of chunks, which is built, and pickled, once."""
     described: dict[str, dcp.STORAGE_TYPES] = {}
     properties: dict[torch.dtype, dcp.TensorProperties] = {}
+    lists: dict[int, tuple[Sequence[Box], list[dcp.ChunkStorageMetadata]]] = {}
     value = dcp.BytesStorageMetadata()
-    for name, entry in entries:
+    for name, entry, boxes in entries:
         if entry.dtype is None:
             described[name] = value
             continue
         if entry.dtype not in properties:
             properties[entry.dtype] = dcp.TensorProperties(dtype=entry.dtype)
-        chunks = [dcp.ChunkStorageMetadata(torch.Size(c.offsets), torch.Size(c.sizes)) for c in entry.chunks]
+        if id(boxes) not in lists:  # The boxes are kept, so that their id stays theirs.
+            lists[id(boxes)] = boxes, [dcp.ChunkStorageMetadata(torch.Size(o), torch.Size(s)) for o, s in boxes]
+        chunks = lists[id(boxes)][1]
         described[name] = dcp.TensorStorageMetadata(properties[entry.dtype], torch.Size(entry.shape), chunks)
     return described
 
 
-def encode(contents: Contents) -> bytes:
-    return pickle.dumps(to_dcp(contents), protocol=4)
+def header(contents: Contents) -> dcp.Metadata:
+    """Metadata with no keys yet. The layout is a JSON string: a class of ours in it would break stock readers."""
+    version = contents.format_version or manifest.FORMAT_VERSION
+    summary = json.dumps({"stagewise": {"format_version": version, **manifest.summary(contents)}})
+    storage_meta = dcp.StorageMeta(save_id=contents.save_id, modules=[summary])
+    return dcp.Metadata({}, storage_meta=storage_meta, version=CURRENT_DCP_VERSION)
 
 
 def to_dcp(contents: Contents) -> dcp.Metadata:
-    """Stock DCP's metadata, with the layout as a JSON string: a class of ours in it would break stock readers."""
-    places = {}
-    for name, entry in contents.entries.items():
-        for position, chunk in enumerate(entry.chunks):
-            index = dcp.MetadataIndex(name, chunk.offsets, position) if entry.dtype else dcp.MetadataIndex(name)
-            places[index] = StorageInfo(chunk.file, chunk.offset, chunk.length)
-    summary = json.dumps({"stagewise": {"format_version": manifest.FORMAT_VERSION, **manifest.summary(contents)}})
-    return dcp.Metadata(
-        state_dict_metadata=describe(contents.entries.items()),
-        planner_data={name: contents.path_of(name) for name in contents.entries},
-        storage_data=places,
-        storage_meta=dcp.StorageMeta(save_id=contents.save_id, modules=[summary]),
-        version=CURRENT_DCP_VERSION,
-    )
+    """What stock DCP would read from ``.metadata``."""
+    metadata = header(contents)
+    metadata.state_dict_metadata = describe(contents.entries.items())
+    metadata.planner_data = {name: contents.path_of(name) for name in contents.entries}
+    metadata.storage_data = _StorageData(contents.entries)
+    return metadata
+
+
+class _StorageData(Mapping[dcp.MetadataIndex, StorageInfo]):
+    """Looked up on request, since all of it would take every file's footer."""
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self._entries = entries
+        self._positions: dict[str, dict[tuple[int, ...], int]] = {}
+
+    def __getitem__(self, index: dcp.MetadataIndex) -> StorageInfo:
+        entry = self._entries[index.fqn]
+        if index.fqn not in self._positions:
+            self._positions[index.fqn] = {offsets: position for position, (offsets, _) in enumerate(entry.boxes)}
+        chunk = entry.chunks[self._positions[index.fqn][tuple(index.offset or ())]]
+        return StorageInfo(chunk.file, chunk.offset, chunk.length)
+
+    def __iter__(self) -> Iterator[dcp.MetadataIndex]:
+        for name, entry in self._entries.items():
+            for position, (offsets, _) in enumerate(entry.boxes):
+                yield dcp.MetadataIndex(name, offsets, position) if entry.dtype else dcp.MetadataIndex(name)
+
+    def __len__(self) -> int:
+        return sum(len(entry.chunks) for entry in self._entries.values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self.items()),)
 
 
 def decode(raw: bytes, where: str) -> Contents:

@@ -2,8 +2,9 @@
 
 import math
 import re
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
@@ -23,6 +24,7 @@ BLOCK_BYTES = 1 << 20
 """Tensor bytes are hashed in blocks, so that a part of a chunk can be verified without reading the rest."""
 
 DIGEST_CHARS = 16
+MAX_CUT_DIMENSIONS = 8
 STATE_PREFIX = "optimizer.state."
 GROUPS_PREFIX = "optimizer.param_groups."
 PER_RANK_KEY = "per_rank"
@@ -32,6 +34,7 @@ EXTRA_STATE = "_extra_state"
 """Ends the key under which a module's ``get_extra_state()`` stands."""
 
 DTYPES = {str(found).removeprefix("torch."): found for found in vars(torch).values() if isinstance(found, torch.dtype)}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Role(StrEnum):
@@ -59,6 +62,39 @@ class Chunk(NamedTuple):
     """xxh3 of each block of the payload, end to end."""
 
 
+class LazyChunks(Sequence[Chunk]):
+    """The chunks of one name, where looking at one may read its file's footer and find that damaged."""
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def boxes(self) -> Sequence[Box]: ...
+
+    @property
+    @abstractmethod
+    def files(self) -> Sequence[str]: ...
+
+    @abstractmethod
+    def chunk_at(self, position: int) -> Chunk: ...
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return tuple(map(self.chunk_at, range(len(self))[position]))
+        return self.chunk_at(position)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return map(self.chunk_at, range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Sequence) or len(self) != len(other):
+            return False
+        return self is other or all(ours == theirs for ours, theirs in zip(self, other, strict=True))
+
+    def __hash__(self) -> int:
+        return hash(self.chunk_at(0)) if self else 0
+
+
 class Entry(NamedTuple):
     """One name. Tied names are entries with the same chunks."""
 
@@ -66,9 +102,22 @@ class Entry(NamedTuple):
     dtype: torch.dtype | None
     """``None`` for a value that is no tensor."""
     shape: Shape
-    chunks: tuple[Chunk, ...]
+    chunks: Sequence[Chunk]
     path: tuple[str | int, ...] = ()
     """The name's place in a nested state dict, where the name and role do not imply it."""
+
+    @property
+    def boxes(self) -> Sequence[Box]:
+        """Each chunk's box, with no footer read. Entries that are sharded alike may return the same object."""
+        return self.chunks.boxes if isinstance(self.chunks, LazyChunks) else [chunk[:2] for chunk in self.chunks]
+
+    def box(self, position: int) -> Box:
+        return self.chunks.boxes[position] if isinstance(self.chunks, LazyChunks) else self.chunks[position][:2]
+
+    @property
+    def files(self) -> Sequence[str]:
+        """Each chunk's file, with no footer read."""
+        return self.chunks.files if isinstance(self.chunks, LazyChunks) else [chunk.file for chunk in self.chunks]
 
     @property
     def nbytes(self) -> int:
@@ -91,6 +140,8 @@ class Contents:
     """``None`` for a checkpoint that Stagewise did not write."""
     mirrors: Mapping[str, str] = field(default_factory=dict)
     """For each data file that is shared with other steps, a second file with the same bytes."""
+    lengths: Mapping[str, int] | None = None
+    """The length of each data file, where the index records it."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     provenance: Mapping[str, Any] = field(default_factory=dict)
     """JSON data on when it was written, by which versions, and from what."""
@@ -104,6 +155,8 @@ class Contents:
 
     def file_lengths(self) -> dict[str, int]:
         """The least length that each data file must have."""
+        if self.lengths is not None:
+            return dict(self.lengths)
         lengths: dict[str, int] = {}
         for entry in self.entries.values():
             for chunk in entry.chunks:
@@ -123,8 +176,10 @@ def _covers_once(shape: Shape, boxes: tuple[Box, ...]) -> bool:
     if any(len(offsets) != len(shape) or len(sizes) != len(shape) or min((0, *sizes)) < 0 for offsets, sizes in boxes):
         return False
     cut = [dim for dim, size in enumerate(shape) if any((o[dim], s[dim]) != (0, size) for o, s in boxes)]
-    if len(cut) > 8:
-        raise UnsupportedCheckpointError(f"a tensor is sharded along {len(cut)} dimensions; the limit is 8.")
+    if len(cut) > MAX_CUT_DIMENSIONS:
+        raise UnsupportedCheckpointError(
+            f"a tensor is sharded along {len(cut)} dimensions; the limit is {MAX_CUT_DIMENSIONS}."
+        )
     # A box is the signed sum of its corners, so the boxes tile the tensor exactly when all corners cancel.
     # That takes linear time, where comparing boxes in pairs would not.
     corners: Counter[Shape] = Counter()
@@ -133,6 +188,11 @@ def _covers_once(shape: Shape, boxes: tuple[Box, ...]) -> bool:
             corner = tuple(offsets[dim] + sizes[dim] * end for dim, end in zip(cut, far, strict=True))
             corners[corner] += weight * (-1) ** sum(far)
     return not any(corners.values())
+
+
+def require_whole_numbers(numbers: Sequence[Any]) -> None:
+    if type(sum(numbers)) is not int or (numbers and min(numbers) < 0):
+        raise ValueError("a size or an offset is not a whole number from 0 up")
 
 
 def check_file_names(contents: Contents, where: str) -> None:

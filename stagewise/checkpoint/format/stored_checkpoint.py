@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -9,13 +11,15 @@ import torch
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.chunk_reader import ChunkReader
 from stagewise.checkpoint.format.folder_names import step_number
-from stagewise.checkpoint.format.index import Contents, covers_once
+from stagewise.checkpoint.format.index import Box, Contents, Entry, Shape, covers_once
 from stagewise.checkpoint.format.other_writers import HF_SHARD
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import (
     CheckpointNotFoundError,
     CheckpointRemovedError,
     CorruptCheckpointError,
+    OutageError,
+    StorageError,
     UnsupportedCheckpointError,
 )
 from stagewise.names import printable
@@ -26,7 +30,8 @@ class StoredCheckpoint:
 
     def __init__(self, path: PathLike | Store) -> None:
         self.store = open_store(path)
-        self.contents = _read_contents(self.store)
+        self._covered: dict[tuple[Shape, int], Sequence[Box]] = {}
+        self.contents, self.index, self._metadata_checksum = _open(self.store, self.require_present)
         self.chunks = self.new_reader()
 
     def __enter__(self) -> Self:
@@ -78,20 +83,41 @@ class StoredCheckpoint:
     def check_coverage(self, name: str) -> None:
         """Refuse a tensor whose shards would leave a part of it unwritten, or that its files could not hold."""
         entry = self.contents.entries[name]
-        covered = covers_once(entry.shape, ((chunk.offsets, chunk.sizes) for chunk in entry.chunks))
+        boxes = entry.boxes
+        covered = (entry.shape, id(boxes)) in self._covered or covers_once(entry.shape, boxes)
+        if not covered or not self._has_room(entry):
+            raise CorruptCheckpointError(f"the shards of {printable(name)} in {self.store} do not cover it once.")
+        if self.index:  # There, tensors that are sharded alike share their boxes.
+            self._covered[entry.shape, id(boxes)] = boxes
+
+    def check_metadata(self) -> None:
+        """Check the ``.metadata`` that stock DCP would read. Opening a checkpoint of format 2 does not look at it."""
+        try:
+            if self.index:
+                commit.check_metadata(self.store, self._metadata_checksum)
+        except (CorruptCheckpointError, StorageError):
+            self.require_present()
+            raise
+
+    def _has_room(self, entry: Entry) -> bool:
+        if self.index and entry.nbytes <= self._data_bytes:  # Each chunk's length would take its file's footer.
+            return True
         room = sum(chunk.length for chunk in entry.chunks)
         if entry.dtype and any(chunk.payload is None for chunk in entry.chunks):
             room *= 8 * entry.dtype.itemsize  # A pickled tensor subclass may spend a single bit on an element.
-        if not covered or entry.nbytes > room:
-            raise CorruptCheckpointError(f"the shards of {printable(name)} in {self.store} do not cover it once.")
+        return entry.nbytes <= room
+
+    @cached_property
+    def _data_bytes(self) -> int:
+        return sum(self.contents.file_lengths().values())
 
 
-def _read_contents(store: Store) -> Contents:
+def _open(store: Store, require_present: Callable[[], None]) -> commit.Committed:
     """The index is several files. If they do not agree, that is damage only in a folder that stands still."""
     listing = None
     while True:
         try:
-            return commit.read_contents(store)
+            return commit.read_committed(store, require_present)
         except CheckpointNotFoundError:
             if listing is None:
                 raise
@@ -100,6 +126,10 @@ def _read_contents(store: Store) -> Contents:
             before, listing = listing, set(store.names())
             if before is not None and before <= listing:
                 raise
+        except StorageError as error:  # The index file may have gone between looking for it and opening it.
+            if listing is not None or isinstance(error, OutageError) or store.size(commit.MANIFEST) is not None:
+                raise
+            listing = set(store.names())
 
 
 def _removed(store: Store) -> CheckpointRemovedError:

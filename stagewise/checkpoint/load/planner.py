@@ -35,11 +35,15 @@ class MatchedTensorsPlanner(DefaultLoadPlanner):
     def create_local_plan(self) -> LoadPlan:
         items = []
         known_offsets: dict[object, list[Shape]] = {}
+        known_overlaps: dict[tuple[int, Box], list[tuple[int, Box]]] = {}
         for name, tensor in (*self.state_dict.items(), *self._repeats):
             for offsets, shard in shards_of(name, tensor, known_offsets):
-                for position, chunk in enumerate(self._stored[name].chunks):
-                    if box := _overlap(chunk, offsets, tuple(shard.shape)):
-                        items.append(self._item(MetadataIndex(name, None, position), chunk, box, offsets, shard))
+                chunks, own = self._stored[name].chunks, (offsets, tuple(shard.shape))
+                if (id(chunks), own) not in known_overlaps:  # Tensors that were sharded alike share their chunks.
+                    overlaps = ((position, _overlap(chunk, *own)) for position, chunk in enumerate(chunks))
+                    known_overlaps[id(chunks), own] = [(position, box) for position, box in overlaps if box]
+                for position, box in known_overlaps[id(chunks), own]:
+                    items.append(self._item(MetadataIndex(name, None, position), chunks[position], box, offsets, shard))
         return LoadPlan(items)
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:

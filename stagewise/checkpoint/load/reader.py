@@ -93,10 +93,10 @@ class VerifiedStorageReader(StorageReader):
 
     def _chunk(self, item: ReadItem) -> Chunk:
         index = item.storage_index
-        chunks, hint = self._stored.contents.entries[index.fqn].chunks, index.index or 0
-        if index.offset is None or (hint < len(chunks) and chunks[hint].offsets == index.offset):
-            return chunks[hint]
-        return {chunk.offsets: chunk for chunk in chunks}[index.offset]
+        entry, hint = self._stored.contents.entries[index.fqn], index.index or 0
+        if index.offset is None or (hint < len(entry.chunks) and entry.box(hint)[0] == index.offset):
+            return entry.chunks[hint]
+        return entry.chunks[[offsets for offsets, _ in entry.boxes].index(index.offset)]
 
 
 class SelectedTensorsReader(VerifiedStorageReader):

@@ -16,16 +16,20 @@ from torch.distributed.checkpoint.planner import WriteItem
 from stagewise.checkpoint.format.data_file import block_checksums
 from stagewise.checkpoint.format.folder_names import step_number
 from stagewise.checkpoint.format.index import Chunk
+from stagewise.checkpoint.format.sharded_index.footer import WrittenFile
 from stagewise.checkpoint.storage import LocalStore, Store
 
 
 class FrozenFile:
     """The file in which this rank last saved its frozen weights. ``names`` has its mirror's too, if there is one."""
 
-    def __init__(self, folder: Path, names: Sequence[str], items: Sequence[WriteItem], chunks: list[Chunk]) -> None:
+    def __init__(
+        self, folder: Path, names: Sequence[str], items: Sequence[WriteItem], written: WrittenFile, chunks: list[Chunk]
+    ) -> None:
         self._folder = folder
         self._stamps = {folder / name: _stamp(folder / name) for name in names}
         self._items = list(items)
+        self.written = written
         self.chunks = chunks
 
     def is_of_same_run(self, store: Store) -> bool:

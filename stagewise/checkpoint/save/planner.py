@@ -11,13 +11,16 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
+from stagewise.checkpoint.audit.holders import HolderIndex
 from stagewise.checkpoint.audit.write_plan import WritePlan
 from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.data_file import data_file_name
-from stagewise.checkpoint.format.index import Chunk, Contents, Entry
+from stagewise.checkpoint.format.index import Contents, Entry
+from stagewise.checkpoint.format.sharded_index.encoder import EncodedIndex, IndexEncoder
+from stagewise.checkpoint.format.sharded_index.footer import WrittenFile
 from stagewise.checkpoint.format.state_dict import flatten
 from stagewise.checkpoint.save.frozen_weights import FrozenFile
-from stagewise.checkpoint.save.writer import AtomicStorageWriter, WrittenFile, written_file
+from stagewise.checkpoint.save.writer import AtomicStorageWriter
 from stagewise.checkpoint.state.shards import LocalShard
 from stagewise.checkpoint.storage import LocalStore, Store
 
@@ -78,6 +81,7 @@ class AuditedWriter(AtomicStorageWriter):
         plan: The audit's, on the coordinator.
         contents: What to record besides the entries.
         frozen_names: The tensors that are likely to be as they were in ``frozen``, the last save's file.
+        encoder: That of the last save, which remembers what need not be computed again.
     """
 
     def __init__(
@@ -87,12 +91,14 @@ class AuditedWriter(AtomicStorageWriter):
         contents: Contents,
         frozen_names: set[str],
         frozen: FrozenFile | None,
+        encoder: IndexEncoder,
     ) -> None:
         super().__init__(store)
         self._plan = plan
         self._contents = contents
         self._frozen_names = frozen_names
         self.frozen = frozen
+        self._encoder = encoder
 
     def _write_items(
         self, rank: int, save_id: str, items: Sequence[WriteItem], planner: SavePlanner
@@ -105,32 +111,39 @@ class AuditedWriter(AtomicStorageWriter):
             return files
         name, mirror = data_file_name(rank, 1, save_id), data_file_name(rank, 2, save_id)
         if not isinstance(store, LocalStore):
-            return [*files, written_file(name, frozen, self._write_file(name, frozen, planner))]
+            return [*files, self._write_file(rank, name, frozen, planner)[0]]
 
         earlier = self.frozen if self.frozen and self.frozen.holds(frozen, planner) else None
         linked = earlier.link(store.path / name, store.path / mirror) if earlier else []
         if earlier and store.path / name in linked:
-            chunks = [chunk._replace(file=name) for chunk in earlier.chunks]
+            file, chunks = earlier.written._replace(name=name), earlier.chunks
         else:
-            chunks = self._write_file(name, frozen, planner)
+            file, chunks = self._write_file(rank, name, frozen, planner)
         names = [name, mirror] if store.path / mirror in linked else [name]
-        self.frozen = store.attempt("read", name, lambda: FrozenFile(store.path, names, frozen, chunks))
-        return [*files, written_file(name, frozen, chunks, mirror if mirror in names else "")]
+        self.frozen = store.attempt("read", name, lambda: FrozenFile(store.path, names, frozen, file, chunks))
+        return [*files, file._replace(mirror=mirror if mirror in names else "")]
 
-    def _describe(self, metadata: Metadata, chunks: Mapping[str, list[Chunk]]) -> Contents:
+    def _outline(self, plans: Sequence[SavePlan]) -> Contents:
+        entries = {}
+        for name, key in self._index.keys.items():
+            info = key.first
+            entries[name] = Entry(info.kind.role, info.dtype, info.shape, (), info.path)
+        ties = self._index.ties
+        self._contents = dataclasses.replace(self._contents, entries=entries, ties=ties, world_size=len(plans))
+        return self._contents
+
+    def _describe(self, metadata: Metadata) -> tuple[Contents, Mapping[str, str]]:
+        return self._contents, self._index.stored_as
+
+    @property
+    def _index(self) -> HolderIndex:
         if self._plan is None:
             raise RuntimeError("DCP's coordinator is not the rank that audited the save")
-        index = self._plan.index
-        stored: dict[str, list[Chunk]] = {}
-        for name, written in chunks.items():
-            stored.setdefault(index.stored_as.get(name, name), []).extend(written)
-        entries = {}
-        for name, key in index.keys.items():
-            info, own = key.first, tuple(stored[index.stored_as.get(name, name)])
-            entries[name] = Entry(info.kind.role, info.dtype, info.shape, own, info.path)
-        return dataclasses.replace(self._contents, entries=entries, ties=index.ties)
+        return self._plan.index
 
-    def _report(self, metadata: Metadata, contents: Contents, results: list[list[WriteResult]]) -> None:
+    def _report(
+        self, metadata: Metadata, contents: Contents, index: EncodedIndex, results: list[list[WriteResult]]
+    ) -> None:
         """DCP hands the metadata to every rank, so it carries the figures for the report and no index."""
         tensors = sum(entry.dtype is not None for entry in contents.entries.values())
         metadata.storage_data = tensors, tuple(sum(file.size_in_bytes for file in own) for own in results)

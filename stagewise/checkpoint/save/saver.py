@@ -17,6 +17,7 @@ from stagewise.checkpoint.audit.write_plan import Assignment
 from stagewise.checkpoint.collectives import Collectives, calling_dcp
 from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.index import Contents
+from stagewise.checkpoint.format.sharded_index.encoder import IndexEncoder
 from stagewise.checkpoint.format.state_dict import nest
 from stagewise.checkpoint.save.frozen_weights import FrozenFile
 from stagewise.checkpoint.save.planner import AssignedShardsPlanner, AuditedWriter, write_items
@@ -60,12 +61,13 @@ class AuditedState(NamedTuple):
 
 
 class Saver:
-    """Saves for one group of ranks. It remembers the plan and the frozen weights of its last save."""
+    """Saves for one group of ranks. It remembers the plan, the index and the frozen weights of its last save."""
 
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
         self._auditor = Auditor(collectives)
         self._frozen: FrozenFile | None = None
+        self._encoder = IndexEncoder()
         self._planned: Assignment | None = None
         self._write_items: list[WriteItem] = []
 
@@ -97,7 +99,7 @@ class Saver:
             self._planned, self._write_items = state.assignment, write_items(state.to_write)
         frozen_names = {info.name for info, _, item in state.to_write if item.frozen and info.dtype}
         frozen = self._frozen if link_frozen and self._frozen and self._frozen.is_of_same_run(store) else None
-        writer = AuditedWriter(store, self._auditor.plan, contents, frozen_names, frozen)
+        writer = AuditedWriter(store, self._auditor.plan, contents, frozen_names, frozen, self._encoder)
         try:
             with calling_dcp(self._collectives):
                 metadata = dcp.save(

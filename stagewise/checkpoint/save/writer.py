@@ -5,8 +5,9 @@ import dataclasses
 import io
 import json
 import os
+import pickle
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner, StorageWriter
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorStorageMetadata
@@ -14,10 +15,12 @@ from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from stagewise.checkpoint.format import commit, dcp_metadata
+from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.data_file import DataFile, data_file_name
-from stagewise.checkpoint.format.index import Chunk, Contents, Entry, covers_once
+from stagewise.checkpoint.format.index import MAX_CUT_DIMENSIONS, Box, Chunk, Contents, Entry, Shape, covers_once
 from stagewise.checkpoint.format.key_patterns import guess_role
+from stagewise.checkpoint.format.sharded_index.encoder import EncodedIndex, IndexEncoder
+from stagewise.checkpoint.format.sharded_index.footer import WrittenFile, written_file
 from stagewise.checkpoint.format.subclasses.parts import is_wrapper
 from stagewise.checkpoint.state.provenance import provenance
 from stagewise.checkpoint.state.subclasses import reads_as_its_inner_tensor
@@ -33,17 +36,9 @@ class _Destination:
 
     rank: int
     save_id: str
+    known_shards: tuple[str, ...]
+    """The digests of the lists of shards that the coordinator has kept from this rank's last save."""
     used: bool = False
-
-
-class WrittenFile(NamedTuple):
-    """What a rank tells the coordinator of each of its files."""
-
-    name: str
-    chunks: list[tuple[Any, ...]]
-    """Each FQN, followed by the fields of its ``Chunk``: plain tuples pickle several times as fast."""
-    size: int
-    mirror: str = ""
 
 
 class AtomicStorageWriter(StorageWriter):
@@ -62,6 +57,7 @@ class AtomicStorageWriter(StorageWriter):
         self._store = open_store(path)
         self._details = as_json_data(details or {})
         self._save_id = ""
+        self._encoder = IndexEncoder()
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -82,37 +78,47 @@ class AtomicStorageWriter(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        commit.check_limits(self._store, self._outline(plans))
         self._save_id = commit.begin(self._store)
+        known = self._encoder.known_shards
         return [
-            dataclasses.replace(plan, storage_data=_Destination(rank, self._save_id)) for rank, plan in enumerate(plans)
+            dataclasses.replace(plan, storage_data=_Destination(rank, self._save_id, known(rank)))
+            for rank, plan in enumerate(plans)
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         destination: _Destination = plan.storage_data
-        files = self._write_items(destination.rank, self._await_marker(destination), plan.items, planner)
+        known = () if destination.used else destination.known_shards
+        items = [item for item in plan.items if not _is_empty_shard(item)]
+        results = []
+        for file in self._write_items(destination.rank, self._await_marker(destination), items, planner):
+            report = file._replace(shards=None) if file.shards_digest in known else file
+            results.append(WriteResult(MetadataIndex(file.name), file.footer.end, report))
         done: Future[list[WriteResult]] = Future()
-        done.set_result([WriteResult(MetadataIndex(file.name), file.size, file) for file in files])
+        done.set_result(results)
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         files: list[WrittenFile] = [result.storage_data for own in results for result in own]
-        chunks: dict[str, list[Chunk]] = {}
-        for file in files:
-            for name, *chunk in file.chunks:
-                chunks.setdefault(name, []).append(Chunk(*chunk))
         try:
             if any(self._save_id not in file.name for file in files):
                 raise not_shared(self._store)
-            contents = self._describe(metadata, chunks)
+            contents, stored_as = self._describe(metadata)
             contents.save_id, contents.world_size = self._save_id, len(results)
-            contents.mirrors = {file.name: file.mirror for file in files if file.mirror}
-            commit.commit(self._store, contents)
+            index = self._encoder.encode(contents, stored_as, files)
+            if index.torn_names:
+                raise IncompleteCheckpointError(
+                    f"the ranks together did not write {summarize_names(index.torn_names)} exactly once, so nothing "
+                    "was committed. Every rank that holds a shard must take part, and all must shard a tensor in the "
+                    "same way."
+                )
+            commit.commit(self._store, contents, index)
         except StagewiseError as error:
             self.abandon(error)
             raise
         with contextlib.suppress(StorageError):  # The save counts by now; the next one clears what is left.
             commit.tidy(self._store)
-        self._report(metadata, contents, results)
+        self._report(metadata, contents, index, results)
 
     def abandon(self, error: BaseException) -> None:
         """Delete now what a save that failed with ``error`` has written. It acts on the coordinator alone."""
@@ -135,11 +141,14 @@ class AtomicStorageWriter(StorageWriter):
     ) -> list[WrittenFile]:
         if not items:
             return []
-        name = data_file_name(rank, 0, save_id)
-        return [written_file(name, items, self._write_file(name, items, planner))]
+        return [self._write_file(rank, data_file_name(rank, 0, save_id), items, planner)[0]]
 
-    def _write_file(self, name: str, items: Sequence[WriteItem], planner: SavePlanner) -> list[Chunk]:
-        def write() -> list[Chunk]:
+    def _write_file(
+        self, rank: int, name: str, items: Sequence[WriteItem], planner: SavePlanner
+    ) -> tuple[WrittenFile, list[Chunk]]:
+        names = [item.index.fqn for item in items]
+
+        def write() -> tuple[WrittenFile, list[Chunk]]:
             chunks = []
             with self._store.create(name) as sink:
                 file = DataFile(name, sink)
@@ -153,45 +162,52 @@ class AtomicStorageWriter(StorageWriter):
                         chunks.append(file.add_pickled_tensor(data, offsets))
                     else:
                         chunks.append(file.add_tensor(data, offsets))
-            return chunks
+                footer = file.add_footer(names, chunks)
+            return written_file(rank, name, names, chunks, footer), chunks
 
         # A retry starts the file afresh: after a failed fsync, nothing says which pages reached the disk.
         return self._store.attempt("write", name, write)
 
-    def _describe(self, metadata: Metadata, chunks: Mapping[str, list[Chunk]]) -> Contents:
-        """What the planner's metadata lists, with where each chunk went."""
-        paths = _paths_of(metadata)
-        entries, torn = {}, []
-        for name, described in metadata.state_dict_metadata.items():
-            written, path = chunks.get(name, []), paths.get(name, (name,))
-            if isinstance(described, TensorStorageMetadata):
-                shape = tuple(described.size)
-                # More ranks than rows leaves some with an empty shard. An empty tensor is stored once.
-                written = [chunk for chunk in written if all(chunk.sizes)] or written[:1]
-                whole = covers_once(shape, [(chunk.offsets, chunk.sizes) for chunk in written])
-                entries[name] = Entry(guess_role(name, True), described.properties.dtype, shape, tuple(written), path)
-            else:
-                whole = len(written) == 1
-                entries[name] = Entry(guess_role(name, False), None, (), tuple(written), path)
-            if not (whole and written):
-                torn.append(name)
-        if torn:
-            raise IncompleteCheckpointError(
-                f"the ranks together did not write {summarize_names(torn)} exactly once, so nothing was committed. "
-                "Every rank that holds a shard must take part, and all must shard a tensor in the same way."
-            )
-        return Contents(entries, details={**self._details, "foreign_names": True}, provenance=provenance())
+    def _outline(self, plans: Sequence[SavePlan]) -> Contents:
+        """As much of the contents as shows before any data is written. A sharding that is over the limit raises."""
+        entries = {}
+        many_dimensions: dict[tuple[str, Shape], list[Box]] = {}
+        for item in (item for plan in plans for item in plan.items):
+            name, data = item.index.fqn, item.tensor_data
+            if name not in entries:
+                entries[name] = Entry(guess_role(name, data is not None), None, (), ())
+            if data and len(data.size) > MAX_CUT_DIMENSIONS:
+                box = tuple(data.chunk.offsets), tuple(data.chunk.sizes)
+                many_dimensions.setdefault((name, tuple(data.size)), []).append(box)
+        for (_, shape), boxes in many_dimensions.items():
+            covers_once(shape, boxes)
+        return Contents(entries, details={**self._details, "foreign_names": True}, world_size=len(plans))
 
-    def _report(self, metadata: Metadata, contents: Contents, results: list[list[WriteResult]]) -> None:
+    def _describe(self, metadata: Metadata) -> tuple[Contents, Mapping[str, str]]:
+        """What the planner's metadata lists, with no chunks, and the key for each second name of a key's bytes."""
+        paths, entries = _paths_of(metadata), {}
+        for name, described in metadata.state_dict_metadata.items():
+            path = paths.get(name, (name,))
+            if isinstance(described, TensorStorageMetadata):
+                dtype, shape = described.properties.dtype, tuple(described.size)
+                entries[name] = Entry(guess_role(name, True), dtype, shape, (), path)
+            else:
+                entries[name] = Entry(guess_role(name, False), None, (), (), path)
+        return Contents(entries, details={**self._details, "foreign_names": True}, provenance=provenance()), {}
+
+    def _report(
+        self, metadata: Metadata, contents: Contents, index: EncodedIndex, results: list[list[WriteResult]]
+    ) -> None:
         """Complete the metadata that ``dcp.save`` returns on every rank."""
-        stored = dcp_metadata.to_dcp(contents)
+        stored = pickle.loads(index.metadata)
         metadata.storage_data, metadata.storage_meta = stored.storage_data, stored.storage_meta
         metadata.version = stored.version
 
 
-def written_file(name: str, items: Sequence[WriteItem], chunks: Sequence[Chunk], mirror: str = "") -> WrittenFile:
-    placed = [(item.index.fqn, *chunk) for item, chunk in zip(items, chunks, strict=True)]
-    return WrittenFile(name, placed, max(chunk.offset + chunk.length for chunk in chunks), mirror)
+def _is_empty_shard(item: WriteItem) -> bool:
+    """More ranks than rows leaves some with nothing of a tensor."""
+    data = item.tensor_data
+    return data is not None and not all(data.chunk.sizes) and all(data.size)
 
 
 def as_json_data(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[3]
 FORGETFUL = """
 import runpy
 from stagewise.checkpoint.format import commit
-commit.commit = lambda store, contents: None
+commit.commit = lambda store, contents, index: None
 runpy.run_path("scripts/soak.py", run_name="__main__")
 """
 

@@ -106,7 +106,7 @@ class PickledSubclass(StoredSubclass):
     def __init__(self, stored: StoredCheckpoint, name: str, first: torch.Tensor) -> None:
         self._stored, self._name, self._entry = stored, name, stored.contents.entries[name]
         self.class_name, self.dtype, self.shape = class_name(type(first)), first.dtype, self._entry.shape
-        self._boxes = [(chunk.offsets, chunk.sizes) for chunk in self._entry.chunks]
+        self._boxes = list(self._entry.boxes)
         self._check_coverage()
 
     def entries_at(self, box: Box) -> None:
