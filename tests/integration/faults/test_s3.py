@@ -4,7 +4,8 @@ import os
 import signal
 from functools import partial
 
-import fsspec
+import fsspecfrom fnmatch import fnmatch
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,7 +19,7 @@ from stagewise.checkpoint.storage.remote import RemoteStore
 from tests.integration.faults.jobs import assert_all_raised, before, die, hold_folder, own_stage, resume, save_steps
 from tests.ranks import RankDied
 from tests.s3 import SECRET, Prefix, environment_set, running_server, with_environment
-from tests.unit.reliability.runs import DAMAGES, Run, flipped
+from tests.unit.reliability.runs import DAMAGES, FILE_PATTERNS, Run, flipped, harmed
 
 
 @pytest.mark.parametrize("background", [False, True], ids=["sync", "background"])
@@ -51,9 +52,9 @@ def test_stock_dcp_reads_it_from_the_bucket(s3):
 @pytest.mark.parametrize(("file", "harm"), DAMAGES)
 def test_a_damaged_step_is_set_aside_and_the_one_before_resumes(s3, file, harm):
     Run().save_steps(s3.url, 1, 2)
-    key = next(key for key in s3.files() if key.startswith("step-2/__0" if file == "data" else f"step-2/{file}"))
+    key = next(key for key in s3.files() if fnmatch(key, f"step-2/{FILE_PATTERNS[file]}"))
     raw = s3.read(key)
-    s3.delete(key) if harm == "delete" else s3.write(key, raw[:100] if harm == "cut" else flipped(raw, len(raw)))
+    s3.delete(key) if harm == "delete" else s3.write(key, harmed(raw, harm))
     remains = [s3.read(key) for key in s3.files() if key.startswith("step-2/")]
     assert Run().resume(s3.url) == (1, 1)
     assert s3.folders() == ["step-1", "step_2.damaged"]

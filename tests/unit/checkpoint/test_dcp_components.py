@@ -89,7 +89,7 @@ def test_a_flipped_bit_is_refused_in_every_part_of_every_file(tmp_path):
     dcp.save(state(1), storage_writer=AtomicStorageWriter(tmp_path))
     index = VerifiedStorageReader(tmp_path).read_metadata().storage_data
     (empty,) = [place for key, place in index.items() if key.fqn == "model.empty"]
-    for path in tmp_path.iterdir():
+    for path in tmp_path.glob("[!.]*"):  # Only stock DCP reads .metadata.
         raw = path.read_bytes()
         for byte in range(40, len(raw), len(raw) // 23):
             if path.suffix == ".distcp" and 0 <= byte - empty.offset < empty.length:
@@ -99,7 +99,7 @@ def test_a_flipped_bit_is_refused_in_every_part_of_every_file(tmp_path):
         path.write_bytes(raw)
 
 
-@pytest.mark.parametrize("failing_sync", range(1, 7))
+@pytest.mark.parametrize("failing_sync", range(1, 8))
 def test_a_save_that_fails_at_any_write_leaves_the_checkpoint_that_was_there(tmp_path, monkeypatch, failing_sync):
     dcp.save(state(1), storage_writer=AtomicStorageWriter(tmp_path))
     calls = iter(range(1, 1000))

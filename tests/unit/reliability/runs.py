@@ -1,5 +1,6 @@
 """A small run whose whole state follows from its step, so that any load can be compared bit for bit."""
 
+import itertools
 import os
 import zlib
 from pathlib import Path
@@ -9,7 +10,13 @@ from torch import nn
 
 from stagewise import Checkpointer
 
-DAMAGES = [(file, harm) for file in ("data", ".metadata", "stagewise.json") for harm in ("flip", "cut", "delete")]
+FILE_PATTERNS = {"data": "*.distcp", "index": "__index.*", "manifest": "stagewise.json"}
+"""The kinds of file that a load needs. A data file has its footer at the end, and the index its list of files."""
+DAMAGES = [
+    *itertools.product(FILE_PATTERNS, ("flip", "cut", "delete")),
+    ("data", "flip at end"),
+    ("index", "flip at end"),
+]
 
 
 class Run:
@@ -64,13 +71,18 @@ def _state_at(name, shape, step):
 
 def damage(step_folder, file, harm):
     """Harm one file of a step, and return its path. ``data`` stands for the last rank's data file."""
-    path = max(step_folder.glob("*.distcp")) if file == "data" else step_folder / file
-    raw = path.read_bytes()
+    path = max(step_folder.glob(FILE_PATTERNS.get(file, file)))
     if harm == "delete":
         path.unlink()
     else:
-        path.write_bytes(raw[: len(raw) // 2] if harm == "cut" else flipped(raw, 8 * (len(raw) // 8)))
+        path.write_bytes(harmed(path.read_bytes(), harm))
     return path
+
+
+def harmed(raw, harm):
+    if harm == "cut":
+        return raw[: len(raw) // 2]
+    return flipped(raw, 8 * (len(raw) - 9 if harm == "flip at end" else len(raw) // 8))
 
 
 def flipped(raw, bit):
@@ -93,5 +105,6 @@ def assert_tidy(step_folder):
     """The folder has one save's files and nothing else."""
     names = set(os.listdir(step_folder))
     data = {name for name in names if name.endswith(".distcp")}
-    assert names - data == {".metadata", "stagewise.json"}
-    assert len({name.split(".")[1] for name in data}) == 1
+    (save_id,) = {name.split(".")[1] for name in data}
+    is_format_1 = (step_folder / "stagewise.json").read_bytes().startswith(b'{"format_version":1,')
+    assert names - data == {".metadata", "stagewise.json", *([] if is_format_1 else [f"__index.{save_id}.jsonl"])}

@@ -155,10 +155,11 @@ def test_all_that_a_manifest_vouches_for_is_on_disk_before_it_and_the_old_step_g
         record("replace", lambda _, target: target)
         run.save(checkpointer, 2)
     data = next(tmp_path.glob("run/step-2/*.distcp")).name
+    index = next(tmp_path.glob("run/step-2/__index.*")).name
     expected = [
         *[("mkdir", "step-2"), ("fsync", "run")],
         *[("fsync", ".saving"), ("replace", ".saving"), ("fsync", "step-2")],
-        *[("open", data), ("fsync", data)],
+        *[("open", data), ("fsync", data), ("open", index), ("fsync", index)],
         *[("fsync", ".metadata"), ("replace", ".metadata"), ("fsync", "step-2")],
         *[("fsync", "stagewise.json"), ("replace", "stagewise.json"), ("fsync", "step-2")],
         *[("unlink", "stagewise.json"), ("fsync", "step-1"), ("unlink", old_data)],

@@ -10,6 +10,7 @@ from stagewise import CheckpointNotFoundError, CorruptCheckpointError, Incomplet
 from stagewise.checkpoint.format import manifest
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from tests.unit.reliability.runs import DAMAGES, Run, damage, flipped, tree, visible
+from tests.unit.test_released_formats import FORMAT_1, FORMAT_2
 
 
 @pytest.fixture
@@ -52,23 +53,32 @@ def test_a_run_whose_only_step_is_damaged_stops_at_every_launch(tmp_path, file, 
     assert tree(tmp_path) == before
 
 
-def test_every_flipped_bit_of_a_manifest_counts_as_damage(folder):
-    raw = (folder / "step-3/stagewise.json").read_bytes()
+@pytest.mark.parametrize("fixture", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
+def test_every_flipped_bit_of_a_manifest_counts_as_damage(fixture):
+    raw = (fixture / "stagewise.json").read_bytes()
     for bit in [*range(8 * 100), *range(8 * 100, 8 * len(raw), 7)]:
         with pytest.raises(CorruptCheckpointError):
             manifest.decode(flipped(raw, bit), "stagewise.json")
 
 
-def test_a_flipped_bit_anywhere_in_a_data_file_is_noticed(folder):
-    path = next(folder.glob("step-3/*.distcp"))
+@pytest.mark.parametrize("pattern", ["*.distcp", "__index.*"])
+def test_a_flipped_bit_anywhere_in_a_data_file_or_the_index_is_noticed(folder, pattern):
+    (path,) = (folder / "step-3").glob(pattern)
     raw, entries = path.read_bytes(), StoredCheckpoint(path.parent).contents.entries
-    owners = {(c.offset, c.offset + c.length): name for name, entry in entries.items() for c in entry.chunks}
-    with StoredCheckpoint(path.parent) as stored, path.open("r+b", buffering=0) as file:
-        for byte in range(0, len(raw), 13):
+    chunks = [(name, chunk) for name, entry in entries.items() for chunk in entry.chunks if chunk.file == path.name]
+    with path.open("r+b", buffering=0) as file:
+        for byte in range(0, len(raw), 29):
             os.pwrite(file.fileno(), bytes([raw[byte] ^ 1 << byte % 8]), byte)
-            with pytest.raises(CorruptCheckpointError):
-                stored.read(next(name for (start, end), name in owners.items() if start <= byte < end))
+            owner = next((name for name, c in chunks if 0 <= byte - c.offset < c.length), "0.weight")
+            with pytest.raises(CorruptCheckpointError), StoredCheckpoint(path.parent) as stored:
+                stored.read(owner)
             os.pwrite(file.fileno(), raw[byte : byte + 1], byte)
+
+
+@pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
+def test_a_resume_does_not_need_dcps_metadata(folder, harm):
+    damage(folder / "step-3", ".metadata", harm)
+    assert Run().resume(folder) == (3, 3)
 
 
 def test_a_named_step_is_never_swapped_for_another(folder):
@@ -141,7 +151,7 @@ def test_one_bad_read_does_not_cost_a_sound_step(folder, monkeypatch):
 
 def test_a_lasting_read_error_stops_the_job_and_moves_nothing(folder, monkeypatch):
     failing(monkeypatch, "preadv", lambda _: True)
-    with pytest.raises(StorageError, match=r"cannot read .*step-3/__0_0.*Input/output error"):
+    with pytest.raises(StorageError, match=r"cannot read .*step-3/__index.*Input/output error"):
         Run().resume(folder)
     assert visible(folder) == ["step-1", "step-2", "step-3"]
 

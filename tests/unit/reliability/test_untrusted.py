@@ -5,7 +5,10 @@ import json
 import os
 import pickle
 import random
+import shutil
 import tracemalloc
+from operator import setitem
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from stagewise import ConfigError, CorruptCheckpointError, StagewiseError, Unsup
 from stagewise.checkpoint.format import dcp_metadata as metadata
 from stagewise.checkpoint.format import manifest, values
 from tests.unit.reliability.runs import Run, flipped
+from tests.unit.test_released_formats import FORMAT_1, Tiny
 
 ESCAPES = ["../outside.distcp", "/outside.distcp", "a/../../outside.distcp", "..\\outside.distcp", "file://outside"]
 
@@ -49,14 +53,36 @@ def ours(tmp_path, model):
     return tmp_path / "ours"
 
 
+@pytest.fixture
+def format_1(tmp_path):
+    return shutil.copytree(FORMAT_1, tmp_path / "format-1")
+
+
 def rewrite_manifest(folder, change):
     """Change a manifest, and give it a checksum that holds."""
     body = json.loads((folder / "stagewise.json").read_bytes())
-    del body["format_version"], body["checksum"]
+    version, _ = body.pop("format_version"), body.pop("checksum")
     change(body)
-    rest = json.dumps(body, separators=(",", ":"))[1:].encode()
-    head = f'{{"format_version":1,"checksum":"{xxhash.xxh3_64_hexdigest(rest)}",'
-    (folder / "stagewise.json").write_bytes(head.encode() + rest)
+    head, rest = f'{{"format_version":{version},', json.dumps(body, separators=(",", ":"))[1:]
+    checksum = xxhash.xxh3_64_hexdigest((rest if version == 1 else head + rest).encode())
+    (folder / "stagewise.json").write_text(f'{head}"checksum":"{checksum}",{rest}')
+
+
+def rewrite_index(folder, change):
+    """Change the parts of a small index as docs/format.md lays them out, and give each a checksum that holds."""
+    (index_file,), (data_file,) = folder.glob("__index.*"), folder.glob("*.distcp")
+    page, keys, files = map(json.loads, index_file.read_bytes().splitlines())
+    footer = json.loads(data_file.read_bytes()[files[0][1][0] :])
+    change(SimpleNamespace(page=page, keys=keys["keys"], files=files, footer=footer))
+
+    def append(path, part):
+        offset, raw = path.stat().st_size, json.dumps(part).encode()
+        path.write_bytes(path.read_bytes() + raw)
+        return [offset, len(raw), xxhash.xxh3_64_hexdigest(raw)]
+
+    files[0][1], keys["pages"] = append(data_file, footer), [append(index_file, page)]
+    root = {"keys": append(index_file, keys), "files": append(index_file, files)}
+    rewrite_manifest(folder, lambda body: body.update(index=root))
 
 
 def archive(value):
@@ -115,22 +141,23 @@ def test_a_value_that_could_not_be_loaded_is_refused_at_the_save(tmp_path, model
 
 
 @pytest.mark.parametrize("file", ESCAPES)
-def test_a_file_name_cannot_leave_the_folder(stock, ours, model, file):
+def test_a_file_name_cannot_leave_the_folder(stock, ours, format_1, model, file):
     found = dcp.FileSystemReader(stock).read_metadata()
     next(iter(found.storage_data.values())).relative_path = file
     (stock / ".metadata").write_bytes(pickle.dumps(found))
-    rewrite_manifest(ours, lambda body: body["entries"]["0.weight"]["chunks"][0].update(file=file))
-    for folder in (stock, ours):
+    rewrite_manifest(format_1, lambda body: body["entries"]["embed.weight"]["chunks"][0].update(file=file))
+    rewrite_index(ours, lambda index: setitem(index.files[0], 0, file))
+    for folder in (stock, ours, format_1):
         with pytest.raises(UnsupportedCheckpointError, match="outside the checkpoint's folder"):
             stagewise.load(folder, model=model)
 
 
-@pytest.mark.parametrize("version", [2, 17, 99])
+@pytest.mark.parametrize("version", [4, 17, 99])
 def test_a_newer_manifest_stops_the_job_and_is_not_taken_for_damage(tmp_path, version):
     Run().save_steps(tmp_path, 1, 2)
     path = tmp_path / "step-2/stagewise.json"
     raw = path.read_text()
-    for newer in (raw.replace(":1,", f":{version},", 1), json.dumps(json.loads(raw) | {"format_version": version})):
+    for newer in (raw.replace(":2,", f":{version},", 1), json.dumps(json.loads(raw) | {"format_version": version})):
         path.write_text(newer)
         with pytest.raises(UnsupportedCheckpointError, match=f"format version {version}.*Upgrade"):
             Run().resume(tmp_path)
@@ -147,18 +174,43 @@ def test_an_oversized_index_is_refused_unread(stock, ours, model):
     "change",
     [
         lambda body: body["entries"]["step"].update(chunks=[]),
-        lambda body: body["entries"]["0.weight"].update(shape=["8", 8]),
-        lambda body: body["entries"]["0.weight"].update(dtype="object"),
-        lambda body: body["entries"]["0.weight"]["chunks"][0].update(payload="1"),
-        lambda body: body["entries"]["0.weight"]["chunks"][0].update(offset=0.5),
-        lambda body: body["entries"]["0.weight"]["chunks"][0].update(length=1 << 60),
-        lambda body: body["entries"]["0.weight"]["chunks"][0].update(sizes=[4, 8]),
-        lambda body: body["entries"].pop("0.weight"),
+        lambda body: body["entries"]["embed.weight"].update(shape=["8", 8]),
+        lambda body: body["entries"]["embed.weight"].update(dtype="object"),
+        lambda body: body["entries"]["embed.weight"]["chunks"][0].update(payload="1"),
+        lambda body: body["entries"]["embed.weight"]["chunks"][0].update(offset=0.5),
+        lambda body: body["entries"]["embed.weight"]["chunks"][0].update(length=1 << 60),
+        lambda body: body["entries"]["embed.weight"]["chunks"][0].update(sizes=[4, 8]),
+        lambda body: body["entries"].pop("embed.weight"),
         lambda body: body.update(world_size=float("inf")),
     ],
 )
-def test_a_manifest_that_makes_no_sense_is_called_corrupt(ours, model, change):
-    rewrite_manifest(ours, change)
+def test_a_manifest_that_makes_no_sense_is_called_corrupt(format_1, change):
+    rewrite_manifest(format_1, change)
+    with pytest.raises(CorruptCheckpointError):
+        stagewise.load(format_1, model=Tiny())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda index: setitem(index.keys["step"], 4, 0),
+        lambda index: setitem(index.keys["0.weight"], 1, "object"),
+        lambda index: setitem(index.keys["0.weight"], 2, ["8", 8]),
+        lambda index: setitem(index.keys["0.weight"], 4, 2),
+        lambda index: setitem(index.keys["0.weight"], 5, 7),
+        lambda index: index.keys.pop("0.weight"),
+        lambda index: setitem(index.page[0][0], 1, [4, 8]),
+        lambda index: setitem(index.page[1], 0, -1),
+        lambda index: setitem(index.footer[0], 3, 0.5),
+        lambda index: setitem(index.footer[0], 4, 1 << 60),
+        lambda index: index.footer.pop(0),
+    ],
+)
+def test_an_index_that_makes_no_sense_is_called_corrupt(ours, model, change):
+    untouched = shutil.copytree(ours, ours.with_name("untouched"))
+    rewrite_index(untouched, lambda index: None)
+    assert stagewise.load(untouched, model=model).extra == {"step": 1}
+    rewrite_index(ours, change)
     with pytest.raises(CorruptCheckpointError):
         stagewise.load(ours, model=model)
 

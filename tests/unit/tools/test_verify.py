@@ -1,6 +1,7 @@
 import json
 import re
 import warnings
+from copy import deepcopy
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import stagewise
 from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import Role
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import find_run
 from stagewise.errors import ConfigError
 from stagewise.huggingface.model_config import read_model_config
@@ -17,6 +19,7 @@ from stagewise.tools.diff import diff_checkpoints
 from stagewise.tools.inspect import inspect_checkpoint, inspect_run
 from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.verify import verify_checkpoint
+from tests.unit.reliability.runs import DAMAGES, damage
 from tests.unit.tools.samples import Toy, flip_a_bit_of, full_state, stages_of, stock_save, trained, with_prefixes
 
 
@@ -48,13 +51,25 @@ def test_a_cut_file_is_named_with_what_it_loses(save, tmp_path):
     (file,) = save(trained()[0], tmp_path).glob("*.distcp")
     file.write_bytes(file.read_bytes()[:-10])
     result = verify_checkpoint(tmp_path)
-    assert found(result) == {"file": {"head.weight"}}
+    contents = StoredCheckpoint(tmp_path).contents
+    # Our files end in the checksums of all their chunks.
+    assert found(result) == {"file": set(contents.entries) if contents.format_version else {"head.weight"}}
+    assert inspect_checkpoint(tmp_path).findings == result.findings
     assert file.name in result.findings[0].message
 
 
 def test_a_damaged_index_is_a_finding(save, tmp_path):
     (save(trained()[0], tmp_path) / ".metadata").write_bytes(b"\x80\x04 cut")
-    assert found(verify_checkpoint(tmp_path)) == {"index": set()}
+    is_ours = (tmp_path / "stagewise.json").exists()
+    assert found(verify_checkpoint(tmp_path)) == {"metadata" if is_ours else "index": set()}
+
+
+@pytest.mark.parametrize(("file", "harm"), [*DAMAGES, (".metadata", "flip"), (".metadata", "delete")])
+def test_damage_to_each_kind_of_file_is_a_finding_that_names_it(tmp_path, file, harm):
+    stagewise.save(tmp_path, model=trained()[0])
+    path = damage(tmp_path, file, harm)
+    (finding,) = verify_checkpoint(tmp_path).findings
+    assert path.name in finding.message
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2], ids=str)
@@ -132,7 +147,7 @@ def test_a_config_that_cannot_be_used_says_why(tmp_path, content, cause):
         ReferenceModel.from_config(read_model_config(tmp_path / "model.json"))
 
 
-@pytest.mark.parametrize("harm", ["flip", "delete"])
+@pytest.mark.parametrize("harm", ["flip", "footer", "delete"])
 @pytest.mark.parametrize("which", [0, 1], ids=["file", "mirror"])
 def test_either_copy_of_the_frozen_weights_is_checked_and_one_is_enough_to_resume(tmp_path, which, harm):
     model = Toy()
@@ -140,16 +155,21 @@ def test_either_copy_of_the_frozen_weights_is_checked_and_one_is_enough_to_resum
     with stagewise.Checkpointer(tmp_path, model=model) as checkpoints:
         checkpoints.save(1)
         checkpoints.save(2)
-    (pair,) = json.loads((tmp_path / "step-2" / "stagewise.json").read_text())["mirrors"].items()
+    (pair,) = StoredCheckpoint(tmp_path / "step-2").contents.mirrors.items()
     for copy, expected in ((pair[which], {"mirror": {pair[which]}}), (pair[1 - which], None)):
         file = tmp_path / "step-2" / copy
         raw = bytearray(file.read_bytes())
-        raw[len(raw) // 2] ^= 1
+        raw[-9 if harm == "footer" else len(raw) // 2] ^= 1
         file.unlink()
-        if harm == "flip":
+        if harm != "delete":
             file.write_bytes(raw)
         lost = {"checksum" if harm == "flip" else "file": {"embed.weight"}}
         assert found(verify_checkpoint(tmp_path / "step-2")) == (expected or lost)
+        if expected:
+            loaded = deepcopy(model)
+            nn.init.zeros_(loaded.embed.weight)
+            stagewise.load(tmp_path / "step-2", model=loaded)
+            assert torch.equal(loaded.embed.weight, model.embed.weight)
         if harm == "delete":
             assert inspect_run(find_run(tmp_path)).resume == (2 if expected else 1)
 
