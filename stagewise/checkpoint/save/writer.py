@@ -31,7 +31,7 @@ from stagewise.names import summarize_names
 
 
 @dataclasses.dataclass
-class _Destination:
+class Destination:
     """What the coordinator tells a rank, to name its files."""
 
     rank: int
@@ -82,12 +82,12 @@ class AtomicStorageWriter(StorageWriter):
         self._save_id = commit.begin(self._store)
         known = self._encoder.known_shards
         return [
-            dataclasses.replace(plan, storage_data=_Destination(rank, self._save_id, known(rank)))
+            dataclasses.replace(plan, storage_data=Destination(rank, self._save_id, known(rank)))
             for rank, plan in enumerate(plans)
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        destination: _Destination = plan.storage_data
+        destination: Destination = plan.storage_data
         known = () if destination.used else destination.known_shards
         items = [item for item in plan.items if not _is_empty_shard(item)]
         results = []
@@ -126,7 +126,7 @@ class AtomicStorageWriter(StorageWriter):
         if save_id:
             commit.abandon(self._store, save_id, error)
 
-    def _await_marker(self, destination: _Destination) -> str:
+    def _await_marker(self, destination: Destination) -> str:
         """The id of this save, once this rank sees the coordinator's marker in the folder."""
         given = destination.save_id.encode()
         if destination.used:  # Under plan caching, a planner hands back the plan of an earlier save.
