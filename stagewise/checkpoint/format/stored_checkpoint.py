@@ -11,7 +11,7 @@ import torch
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.chunk_reader import ChunkReader
 from stagewise.checkpoint.format.folder_names import step_number
-from stagewise.checkpoint.format.index import Box, Contents, Entry, Shape, covers_once
+from stagewise.checkpoint.format.index import Box, Entry, Shape, covers_once
 from stagewise.checkpoint.format.other_writers import HF_SHARD
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import (

@@ -2,10 +2,10 @@
 
 import os
 import signal
+from fnmatch import fnmatch
 from functools import partial
 
-import fsspecfrom fnmatch import fnmatch
-
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
