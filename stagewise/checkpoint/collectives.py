@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from stagewise.names import fold_numbers
 
 T = TypeVar("T")
 
+EXCHANGE_TAG, REQUEST_TAG, REPLY_TAG, FIRST_FREE_TAG = range(1, 5)
 _UNUSED_TAG = 2**31 - 1
 _gloo_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
@@ -45,19 +46,8 @@ class Collectives:
         self.rank = dist.get_rank(group) if distributed else 0
         self.size = dist.get_world_size(group) if distributed else 1
         self.is_coordinator = self.rank == 0
+        self.is_disconnected = False
         self.group = _world_on_gloo() if self.size > 1 and group in (None, dist.group.WORLD) else group
-
-    @classmethod
-    @contextlib.contextmanager
-    def on_new_group(cls, timeout: timedelta) -> Iterator[Self]:
-        """All ranks, on a gloo group of their own, whose collectives cannot interleave with anyone else's."""
-        with_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        group = dist.new_group(backend="gloo", timeout=timeout) if with_others else None
-        try:
-            yield cls(group)
-        finally:
-            if group is not None and dist.is_initialized():
-                dist.destroy_process_group(group)
 
     @contextlib.contextmanager
     def all_or_none(self, what: str) -> Iterator[None]:
@@ -123,6 +113,27 @@ class Collectives:
                 received, list(values) if self.is_coordinator else None, group=self.group, group_src=0
             )
         return received[0]
+
+    def exchange(self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]) -> None:
+        """Send host tensors to some ranks and fill others from some, all at once. Only those ranks take part."""
+        with lost_contact_as_error(self):
+            works = [dist.irecv(t, group=self.group, group_src=rank, tag=EXCHANGE_TAG) for rank, t in receives.items()]
+            works += [dist.isend(t, group=self.group, group_dst=rank, tag=EXCHANGE_TAG) for rank, t in sends.items()]
+            for work in filter(None, works):
+                work.wait()
+
+    def disconnect(self) -> None:
+        """Close this rank's connections, so that the ranks which wait for it fail now and not at their timeout."""
+        self.is_disconnected = True
+        with contextlib.suppress(RuntimeError, ValueError):  # The group may be destroyed by now.
+            if "cpu:gloo" not in dist.get_backend_config(self.group):
+                return
+            # gloo ignores abort(), but closes all of a rank's connections when one of its receives times out.
+            for peer in set(range(self.size)) - {self.rank}:
+                with contextlib.suppress(RuntimeError):
+                    nothing = torch.empty(1, device="cpu")
+                    if work := dist.irecv(nothing, group=self.group, group_src=peer, tag=_UNUSED_TAG):
+                        work.wait(timedelta(milliseconds=1))
 
     @contextlib.contextmanager
     def _ending_alike(self, what: str, name_ranks: bool) -> Iterator[None]:
@@ -201,27 +212,12 @@ def lost_contact_as_error(collectives: Collectives | None = None) -> Iterator[No
     try:
         yield
     except RuntimeError as error:
-        if collectives and collectives.size > 1:
-            _disconnect(collectives)
+        if collectives and collectives.size > 1:  # Only a dead rank's neighbours notice it by themselves.
+            collectives.disconnect()
         raise LostRankError(
             "lost contact with another rank: it died, or did not make the same call in time. "
             f"Committed checkpoints are intact; launch again to resume. ({str(error).splitlines()[0]})"
         ) from error
-
-
-def _disconnect(collectives: Collectives) -> None:
-    """Only a dead rank's neighbours notice it, and the others would wait for those until the timeout.
-
-    gloo ignores ``abort()``, but closes all of a rank's connections when one of its receives times out.
-    """
-    with contextlib.suppress(RuntimeError, ValueError):  # The group may be destroyed by now.
-        if "cpu:gloo" not in dist.get_backend_config(collectives.group):
-            return
-        for peer in set(range(collectives.size)) - {collectives.rank}:
-            with contextlib.suppress(RuntimeError):
-                nothing = torch.empty(1, device="cpu")
-                if work := dist.irecv(nothing, group=collectives.group, group_src=peer, tag=_UNUSED_TAG):
-                    work.wait(timedelta(milliseconds=1))
 
 
 def _as_ours(error: BaseException) -> StagewiseError:

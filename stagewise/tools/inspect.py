@@ -10,6 +10,7 @@ from typing import Any
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.index import Chunk, Contents, Entry, Role, Shape
 from stagewise.checkpoint.format.key_patterns import split_optimizer_key, stage_prefix, without_stage_prefix
+from stagewise.checkpoint.format.set_aside import is_set_aside
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.retention import Retention
 from stagewise.checkpoint.run.step_folders import RunFolder
@@ -147,9 +148,14 @@ def inspect_checkpoint(path: PathLike | Store) -> Overview:
 def inspect_run(run: RunFolder) -> RunOverview:
     """The health of each step, as far as it shows without reading a tensor."""
     rows: dict[int, StepRow | None] = {}
+    marked: set[int] = set()
     for _ in range(_MOST_LISTINGS):  # Beside a running job, a step that is gone has given way to a newer one.
         for step in run.step_folders():
-            if step not in rows:
+            if step in rows or step in marked:
+                continue
+            if _is_marked(run.step(step)):
+                marked.add(step)
+            else:
                 rows[step] = _step_row(run, step)
         if None not in rows.values():
             break
@@ -162,8 +168,15 @@ def inspect_run(run: RunFolder) -> RunOverview:
     # As in a resume: damage leads to an older step, and any other refusal stops the job.
     newest = next((row for row in reversed(steps) if row.health not in ("damaged", "unfinished")), None)
     resume = newest.step if newest and newest.health == "ok" else None
-    aside = sorted((name for name in run.store.names() if re.match(r"step_[0-9]+\.", name)), key=natural_key)
-    return RunOverview(str(run.store), _with_reasons(steps), resume, aside, not_steps)
+    aside = [name for name in run.store.names() if re.match(r"step_[0-9]+\.", name)]
+    aside += [run.step(step).name for step in marked]
+    return RunOverview(str(run.store), _with_reasons(steps), resume, sorted(aside, key=natural_key), not_steps)
+
+
+def _is_marked(store: Store) -> bool:
+    with contextlib.suppress(StorageError):  # Its row will say why it cannot be read.
+        return is_set_aside(store)
+    return False
 
 
 def _with_reasons(rows: list[StepRow]) -> list[StepRow]:

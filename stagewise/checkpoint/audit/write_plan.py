@@ -65,8 +65,12 @@ class WritePlan:
                 replicated.append(copies)
             else:
                 self._assign(copies[0])
+        self.replicas: dict[Copy, list[Copy]] = {}
+        """For each written copy of a replicated tensor, all the copies that are shown to equal it."""
         for copies in sorted(replicated, key=lambda copies: -index.info(copies[0]).nbytes):
-            self._assign(min(copies, key=lambda copy: self._load[copy[0]]))
+            written = min(copies, key=lambda copy: self._load[copy[0]])
+            self._assign(written)
+            self.replicas[written] = copies
         for assignment in self.assignments:
             assignment.write.sort()
 

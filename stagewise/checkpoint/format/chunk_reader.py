@@ -5,13 +5,14 @@ import io
 import logging
 import math
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
 import xxhash
 
 from stagewise.checkpoint.format import values
+from stagewise.checkpoint.format.box_read import BoxRead
 from stagewise.checkpoint.format.index import BLOCK_BYTES, DIGEST_CHARS, Chunk, Shape
 from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_plain
 from stagewise.checkpoint.format.window import Window
@@ -43,6 +44,9 @@ class ChunkReader:
         self._damaged_files: set[str] = set()
         self._open_files: dict[str, tuple[Source, int]] = {}
         self._last_block: tuple[Any, memoryview] = (None, memoryview(b""))
+        self._expected: dict[str, list[range]] = {}
+        self._expected_chunks: set[tuple[str, int]] = set()
+        self._last_frame: Chunk | None = None
         self.bytes_read = 0
 
     def __enter__(self) -> Self:
@@ -52,12 +56,30 @@ class ChunkReader:
         self.close()
 
     def close(self) -> None:
+        self._last_frame = None
         while self._open_files:
             self._open_files.popitem()[1][0].close()
 
+    def expect(self, reads: Iterable[BoxRead]) -> None:
+        """Have a remote store fetch ahead what these reads will take, in their order."""
+        if not self._store.is_remote:
+            return
+        self._expected, self._expected_chunks = {}, set()
+        for read in reads:
+            place = read.chunk.file, read.chunk.offset
+            self._expected.setdefault(place[0], []).extend(read.file_ranges(place not in self._expected_chunks))
+            self._expected_chunks.add(place)
+        for file, (source, _) in self._open_files.items():
+            source.expect(self._expected.get(file, ()))
+
+    def read_boxes(self, reads: Sequence[BoxRead]) -> None:
+        self.expect(reads)
+        for read in reads:
+            self.read_box(*read[:5])
+
     def read_value(self, name: str, chunk: Chunk) -> Any:
         """A whole chunk, as the object that was saved."""
-        if chunk.checksum is not None:
+        if chunk.checksum is not None or self._store.is_remote:
             return values.decode(io.BytesIO(self.read_archive(name, chunk)), self._where(name, chunk))
         self._check_length(name, chunk)
         self.check_crc(name, chunk)
@@ -70,7 +92,7 @@ class ChunkReader:
         if chunk.checksum is not None:
             self._verify(name, chunk, raw, chunk.checksum)
         else:
-            self.check_crc(name, chunk)
+            self._check_crc(name, chunk, io.BytesIO(raw))
         return raw
 
     def read_box(self, name: str, chunk: Chunk, dtype: torch.dtype, start: Shape, target: torch.Tensor) -> None:
@@ -91,6 +113,7 @@ class ChunkReader:
             tensor = self._read_foreign_tensor(name, chunk, dtype)
             target.copy_(tensor if tensor.shape == target.shape else tensor[box])
             return
+        self._expect_unless_planned(BoxRead(name, chunk, dtype, start, target))
         self._verify_frame(name, chunk, dtype)
         row_bytes = math.prod(chunk.sizes[1:]) * dtype.itemsize
         first_byte = start[0] * row_bytes if start else 0
@@ -111,6 +134,9 @@ class ChunkReader:
         if chunk.payload is None:
             yield from self._scan_foreign(name, chunk, dtype)
             return
+        if self._store.is_remote:
+            whole = torch.empty(chunk.sizes, device="meta")
+            self._expect_unless_planned(BoxRead(name, chunk, dtype, (0,) * whole.ndim, whole))
         self._verify_frame(name, chunk, dtype)
         count, step = math.prod(chunk.sizes), BLOCK_BYTES // dtype.itemsize
         buffer = torch.empty(min(count, step), dtype=dtype, device="cpu")
@@ -121,10 +147,12 @@ class ChunkReader:
 
     def check_crc(self, name: str, chunk: Chunk) -> bool:
         """Check a chunk from elsewhere by the CRCs in its archive. False if it was written without any."""
-        if chunk.payload is not None:  # Safetensors.
-            return False
+        is_safetensors = chunk.payload is not None
+        return not is_safetensors and self._check_crc(name, chunk, self._window(name, chunk))
+
+    def _check_crc(self, name: str, chunk: Chunk, stream: io.BufferedIOBase) -> bool:
         try:
-            with zipfile.ZipFile(self._window(name, chunk)) as archive:
+            with zipfile.ZipFile(stream) as archive:
                 if not any(member.CRC for member in archive.infolist()):
                     return False
                 stored = all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
@@ -151,6 +179,9 @@ class ChunkReader:
     def _scan_foreign(self, name: str, chunk: Chunk, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """One pass through a small buffer where the archive is just the tensor's bytes in order; else a whole load."""
         self._check_length(name, chunk)
+        if self._store.is_remote:  # Each of zipfile's small reads would be a request.
+            yield from _elements_of(self._read_foreign_tensor(name, chunk, dtype))
+            return
         try:
             with zipfile.ZipFile(self._window(name, chunk)) as archive:
                 if payload := self._plain_payload(archive, name, chunk, dtype):
@@ -161,9 +192,7 @@ class ChunkReader:
                     return
         except (zipfile.BadZipFile, EOFError, ValueError, OSError, RuntimeError, OverflowError):
             raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its CRC.") from None
-        tensor = self._read_foreign_tensor(name, chunk, dtype)
-        if not hasattr(tensor, "__tensor_flatten__"):  # A subclass is verified by now, and has no plain elements.
-            yield tensor.reshape(-1)
+        yield from _elements_of(self._read_foreign_tensor(name, chunk, dtype))
 
     def _plain_payload(
         self, archive: zipfile.ZipFile, name: str, chunk: Chunk, dtype: torch.dtype
@@ -184,8 +213,15 @@ class ChunkReader:
             raise CorruptCheckpointError(f"{self._where(name, chunk)} is not the tensor that the metadata describes.")
         return tensor.detach()
 
+    def _expect_unless_planned(self, read: BoxRead) -> None:
+        if self._store.is_remote and (read.chunk.file, read.chunk.offset) not in self._expected_chunks:
+            self.expect([read])
+            self._expected_chunks.clear()  # The next read may be of other rows.
+
     def _verify_frame(self, name: str, chunk: Chunk, dtype: torch.dtype) -> None:
         """We never parse the archive around a payload, but stock DCP does, so damage to it counts."""
+        if self._last_frame == chunk:
+            return
         self._check_length(name, chunk)
         head = chunk.payload or 0
         tail = head + math.prod(chunk.sizes) * dtype.itemsize
@@ -193,6 +229,7 @@ class ChunkReader:
             raise CorruptCheckpointError(f"{self._where(name, chunk)} is too short for its shape.")
         frame = self._read(name, chunk, 0, head) + self._read(name, chunk, tail, chunk.length - tail)
         self._verify(name, chunk, frame, chunk.checksum)
+        self._last_frame = chunk
 
     def _read_payload(self, name: str, chunk: Chunk, dtype: torch.dtype, start: int, view: memoryview) -> None:
         end, total = start + len(view), math.prod(chunk.sizes) * dtype.itemsize
@@ -256,6 +293,7 @@ class ChunkReader:
             if len(self._open_files) >= _MAX_OPEN_FILES:
                 self.close()
             self._open_files[file] = self._store.open(file), length
+            self._open_files[file][0].expect(self._expected.get(file, ()))
         return self._open_files[file]
 
     def _window(self, name: str, chunk: Chunk) -> io.BufferedReader:
@@ -263,3 +301,8 @@ class ChunkReader:
 
     def _where(self, name: str, chunk: Chunk) -> str:
         return printable(f"{name} in {self._store}/{chunk.file}")
+
+
+def _elements_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    if not hasattr(tensor, "__tensor_flatten__"):  # A subclass is verified by now, and has no plain elements.
+        yield tensor.reshape(-1)

@@ -16,6 +16,7 @@ import xxhash
 from stagewise.checkpoint.format import dcp_metadata, manifest, other_writers
 from stagewise.checkpoint.format.index import Contents
 from stagewise.checkpoint.format.index_parts import IndexRoot, Part, index_file_name
+from stagewise.checkpoint.format.set_aside import ASIDE_MARKER, clear_for_a_save
 from stagewise.checkpoint.format.sharded_index.encoder import EncodedIndex
 from stagewise.checkpoint.format.sharded_index.reader import IndexReader
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Store
@@ -57,6 +58,7 @@ def check_limits(store: Store, contents: Contents) -> None:
 def begin(store: Store) -> str:
     """Open a folder for a new save, and return the save's id."""
     store.make()
+    clear_for_a_save(store)
     tidy(store)
     save_id = uuid.uuid4().hex[:16]
     try:
@@ -73,7 +75,7 @@ def commit(store: Store, contents: Contents, index: EncodedIndex) -> None:
     _check_size(store, MANIFEST, len(raw_manifest))
 
     def write_index() -> None:
-        with store.create(index_file_name(contents.save_id)) as sink:  # Like a data file, it counts only once named.
+        with store.create(index_file_name(contents.save_id), len(index.index)) as sink:  # It counts only once named.
             sink.write(index.index)
 
     _require_own_marker(store, contents)  # Also before the index, which nobody would clear away.
@@ -104,6 +106,8 @@ def tidy(store: Store) -> None:
             doomed.append(METADATA)
         own = [name for name in names if _DATA_FILE.fullmatch(name) or _INDEX_FILE.fullmatch(name)]
         doomed += [name for name in own if (save_id in name) == bool(undo)]
+    if undo:
+        store.abort_uploads()
     for name in doomed:
         store.delete(name)
     # Only now: on a full disk, it takes the space that the deletions have freed.
@@ -154,7 +158,16 @@ def retire(store: Store, save_id: str) -> None:
 
 def holds_checkpoint(store: Store) -> bool:
     """Whether the folder has a checkpoint, sound or damaged, and not just an unfinished save."""
+    return _holds_checkpoint(store, store.names())
+
+
+def counts_as_step(store: Store) -> bool:
+    """Whether it holds a checkpoint that was not set aside."""
     names = store.names()
+    return ASIDE_MARKER not in names and _holds_checkpoint(store, names)
+
+
+def _holds_checkpoint(store: Store, names: list[str]) -> bool:
     if MANIFEST in names or OLD_METADATA in names:
         return True
     if save_id := _marked_id(store, names):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from stagewise.checkpoint.collectives import Collectives, calling_dcp
+from stagewise.checkpoint.format.box_read import BoxRead
 from stagewise.checkpoint.format.index import Role
 from stagewise.checkpoint.format.keys import CheckpointKeys
 from stagewise.checkpoint.format.state_dict import nest
@@ -21,6 +22,7 @@ from stagewise.checkpoint.load.matching import Match, judge
 from stagewise.checkpoint.load.planner import MatchedTensorsPlanner
 from stagewise.checkpoint.load.reader import SelectedTensorsReader
 from stagewise.checkpoint.load.renaming import Rename, renamed
+from stagewise.checkpoint.load.shared_reads import read_together
 from stagewise.checkpoint.state.items import Models, as_parts, model_keys
 from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers
 from stagewise.checkpoint.state.provenance import note_source
@@ -63,6 +65,10 @@ class LoadReport:
     """Model keys that were saved in another floating-point dtype. Their optimizer state is cast with them."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """What ``Checkpointer.save`` was given."""
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+    """When and by what the checkpoint was written."""
+    tier: str = "shared"
+    """``"local"`` if ``Checkpointer.resume`` took a snapshot from the nodes."""
 
 
 def load(
@@ -104,8 +110,13 @@ def load(
             match = restore.match(require_optimizer)
         matches = collectives.gather(match)
         verdict = collectives.on_coordinator("matching names", lambda: judge(restore.stored_keys, matches, strict))
+        shares_reads = collectives.size > 1 and collectives.max(stored.store.is_remote)
+        deferred: list[BoxRead] | None = [] if shares_reads else None
         with collectives.all_or_none("reading"):
-            extra, per_rank = restore.read(collectives)
+            extra, per_rank = restore.read(collectives, deferred)
+        if deferred is not None:
+            with torch.no_grad():
+                read_together(collectives, stored.chunks, deferred)
     with collectives.all_or_none("applying the state"):
         restore.apply()
     if verdict.fresh and collectives.is_coordinator:
@@ -121,6 +132,7 @@ def load(
         degrees=stored.contents.degrees,
         details=stored.contents.details,
         metrics=stored.contents.metrics,
+        provenance=stored.contents.provenance,
         format_version=stored.contents.format_version,
         bytes_read=stored.chunks.bytes_read,
         seconds=time.monotonic() - started,
@@ -179,7 +191,7 @@ class _Restore:
             missing_shapes={} if self._is_renamed else {name: _shape(self._values[name]) for name in model.missing},
         )
 
-    def read(self, collectives: Collectives) -> tuple[dict[str, Any], dict[str, Any]]:
+    def read(self, collectives: Collectives, deferred: list[BoxRead] | None) -> tuple[dict[str, Any], dict[str, Any]]:
         stored = self.stored_keys.stored
         self._step = stored.step()
         per_rank = self._per_rank if stored.contents.world_size == collectives.size else []
@@ -190,7 +202,10 @@ class _Restore:
         planner = MatchedTensorsPlanner([(name, tensor) for name, tensor in tensors if by_name[name] is not tensor])
         with calling_dcp(None):  # Each rank reads by itself, so no plan is sent.
             dcp.load(
-                nest(by_name), storage_reader=SelectedTensorsReader(stored, by_name), planner=planner, no_dist=True
+                nest(by_name),
+                storage_reader=SelectedTensorsReader(stored, by_name, deferred),
+                planner=planner,
+                no_dist=True,
             )
         return self._exclude.uncovered(values[0]), self._exclude.uncovered(values[1])
 

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
 from stagewise.checkpoint.format import dcp_metadata
+from stagewise.checkpoint.format.box_read import BoxRead
 from stagewise.checkpoint.format.index import Chunk
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.storage import PathLike, Store, open_store
@@ -74,22 +75,35 @@ class VerifiedStorageReader(StorageReader):
         reads = [(self._chunk(item), item) for item in plan.items]
         reads.sort(key=lambda read: (read[0].file, read[0].offset))  # Each file from front to back.
         with self._stored.chunks as chunks, torch.no_grad():
+            chunks.expect(self._outline(chunk, item) for chunk, item in reads)
             for chunk, item in reads:
-                name = item.storage_index.fqn
                 if item.type is LoadItemType.BYTE_IO:
-                    planner.load_bytes(item, io.BytesIO(chunks.read_archive(name, chunk)))
+                    planner.load_bytes(item, io.BytesIO(chunks.read_archive(item.storage_index.fqn, chunk)))
                     continue
-                target, dtype = planner.resolve_tensor(item).detach(), self._stored.contents.entries[name].dtype
-                if dtype is None or target.shape != item.lengths:
-                    raise ConfigError(f"the planner's tensor for {printable(name)} does not fit what is stored.")
+                target = planner.resolve_tensor(item).detach()
+                read = self._outline(chunk, item, target)
                 if target.numel():
                     # We write to its memory, unseen by autograd and by whatever else watches for changes.
                     torch.autograd.graph.increment_version(target)
-                    chunks.read_box(name, chunk, dtype, tuple(item.storage_offsets), target)
+                    self._read(read)
                 planner.commit_tensor(item, target)
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def _read(self, read: BoxRead) -> None:
+        self._stored.chunks.read_box(*read[:5])
+
+    def _outline(self, chunk: Chunk, item: ReadItem, target: torch.Tensor | None = None) -> BoxRead:
+        """With no ``target``, it only says which bytes are read: a planner may allocate each tensor when asked."""
+        name = item.storage_index.fqn
+        entry = self._stored.contents.entries[name]
+        if target is None:
+            target = torch.empty(item.lengths, device="meta")
+        elif entry.dtype is None or target.shape != item.lengths:
+            raise ConfigError(f"the planner's tensor for {printable(name)} does not fit what is stored.")
+        splits_rows = entry.shape[:1] != target.shape[:1]
+        return BoxRead(name, chunk, entry.dtype or torch.uint8, tuple(item.storage_offsets), target, splits_rows)
 
     def _chunk(self, item: ReadItem) -> Chunk:
         index = item.storage_index
@@ -100,12 +114,16 @@ class VerifiedStorageReader(StorageReader):
 
 
 class SelectedTensorsReader(VerifiedStorageReader):
-    """Offers only the tensors called ``names``, of a checkpoint that is open: its other entries cost a rank nothing."""
+    """Offers only the tensors called ``names``, of a checkpoint that is open: its other entries cost a rank nothing.
 
-    def __init__(self, stored: StoredCheckpoint, names: Collection[str]) -> None:
+    Given ``deferred``, it lists the reads there and leaves them to the caller.
+    """
+
+    def __init__(self, stored: StoredCheckpoint, names: Collection[str], deferred: list[BoxRead] | None) -> None:
         super().__init__(stored.store)
         self._stored = stored
         self._names = names
+        self._deferred = deferred
 
     def read_metadata(self) -> Metadata:
         entries = self._stored.contents.entries
@@ -118,3 +136,9 @@ class SelectedTensorsReader(VerifiedStorageReader):
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
+
+    def _read(self, read: BoxRead) -> None:
+        if self._deferred is None:
+            super()._read(read)
+        else:
+            self._deferred.append(read)

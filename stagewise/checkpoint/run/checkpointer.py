@@ -1,4 +1,4 @@
-"""What a training loop needs: ``step-N`` folders, background saves, retention and resume."""
+"""What a training loop needs: ``step-N`` folders, background saves, snapshots, retention and resume."""
 
 import contextlib
 import dataclasses
@@ -8,17 +8,24 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
-from typing import Any, Self, SupportsFloat
+from functools import partial
+from typing import Any, NamedTuple, Self, SupportsFloat
 
-from stagewise.checkpoint.collectives import Collectives
+import torch.distributed as dist
+
+from stagewise.checkpoint.format.index import Contents
 from stagewise.checkpoint.load.loader import LoadReport, load
+from stagewise.checkpoint.run.gloo_groups import gloo_group
+from stagewise.checkpoint.run.local_tier.lineage import write_lineage
+from stagewise.checkpoint.run.local_tier.snapshots import Snapshots
+from stagewise.checkpoint.run.local_tier.tier import local_run_folder
 from stagewise.checkpoint.run.locked_folder import LockedFolder
-from stagewise.checkpoint.run.resume import has_rolled_back, resume_newest
+from stagewise.checkpoint.run.resume import Resumption
 from stagewise.checkpoint.run.retention import KeepBest, Retention
 from stagewise.checkpoint.run.step_arguments import checked, merged_metrics
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.save.background import BackgroundSave
-from stagewise.checkpoint.save.saver import Saver, SaveReport, empty_contents
+from stagewise.checkpoint.save.saver import AuditedState, Saver, SaveReport, empty_contents
 from stagewise.checkpoint.save.staging import Stager
 from stagewise.checkpoint.save.transformers_record import transformers_details
 from stagewise.checkpoint.state.items import Item, Models, as_parts, collect
@@ -31,6 +38,13 @@ from stagewise.pipeline.layout import Layout
 logger = logging.getLogger("stagewise")
 
 
+class _Request(NamedTuple):
+    step: int
+    items: Callable[[], list[Item]]
+    details: Mapping[str, Any] | None
+    metrics: Mapping[str, SupportsFloat] | None
+
+
 class Checkpointer:
     """Owns one run's folder. Every rank makes the same calls in the same order, and an error is raised on all.
 
@@ -39,6 +53,7 @@ class Checkpointer:
         model: This rank's module, or its list of stages.
         optimizer: One optimizer or a list.
         layout: From ``plan_stages``. With it, each save is also checked against the unsplit model.
+        local_folder: A folder on each node's own disk, or in ``/dev/shm``, for ``snapshot``. ``save`` writes there too.
         keep: How many of the newest steps to keep; 0 keeps all.
         keep_every: Besides those, keep each step that is a multiple of this.
         keep_best: Besides those, keep the best steps by one of the ``metrics`` of ``save``.
@@ -59,6 +74,7 @@ class Checkpointer:
         model: Models,
         optimizer: Optimizers = None,
         layout: Layout | None = None,
+        local_folder: PathLike | None = None,
         keep: int = 0,
         keep_every: int = 0,
         keep_best: KeepBest | None = None,
@@ -71,30 +87,46 @@ class Checkpointer:
     ) -> None:
         self._model, self._optimizer, self._layout, self._degrees = model, optimizer, layout, degrees
         self._link_frozen, self._on_saved = link_frozen, on_saved
-        self._writable = not read_only
+        self._writable, self._background = not read_only, background
         self._process = os.getpid()
-        self._stager = Stager() if background else None
-        self._pending: BackgroundSave | None = None
+        self._stager, self._spare_stager = Stager(), Stager()
+        self._pending: BackgroundSave[SaveReport] | None = None
+        self._snapshots: Snapshots | None = None
         self._callback_thread: int | None = None
         self._rolled_back_to: int | None = None
-        self._resources = contextlib.ExitStack()
-        # Groups of its own: a background save must never interleave with training's collectives, or with ours.
-        self._collectives = self._resources.enter_context(Collectives.on_new_group(timeout))
-        self._save_collectives = (
-            self._resources.enter_context(Collectives.on_new_group(timeout)) if background else self._collectives
-        )
-        self._saver = Saver(self._save_collectives)
-        try:
+        self._has_saved = False
+        with contextlib.ExitStack() as resources:
+            # Not training's group: a background save must never interleave with its collectives.
+            group = resources.enter_context(gloo_group(timeout, own_collectives=True))
+            self._collectives = self._auditing = group.collectives
+            self._channel = group.new_channel()
             with self._collectives.all_or_none("checking the arguments"):
                 self.folder = RunFolder(open_store(folder))
                 self._retention = Retention(keep, keep_every, keep_best)
                 self._locked_folder = LockedFolder(self.folder, self._retention)
+                local = None if local_folder is None else local_run_folder(local_folder, self.folder.store)
+            if self._collectives.max(local is None) and self._collectives.max(local is not None):
+                raise ConfigError("only some ranks were given a local_folder. Give one on every rank, or on none.")
             if self._writable:
-                self._resources.callback(self._locked_folder.close)
+                resources.callback(self._locked_folder.close)
                 self._locked_folder.open(self._collectives)
-        except BaseException:
-            self._resources.close()
-            raise
+            if self._writable and local:
+                # A second group, so that snapshots go on while a slow shared store takes its save.
+                self._auditing = resources.enter_context(gloo_group(timeout, own_collectives=True)).collectives
+                self._snapshots = Snapshots(local, self.folder, self._locked_folder, self._auditing)
+                resources.callback(self._snapshots.close)
+            self._saver = Saver(self._auditing, self._collectives)
+            self._resources = resources.pop_all()
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        """The gloo group that it saves over, or ``None`` in one process. After ``wait``, others may use it too."""
+        return self._collectives.group
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether this rank knows that a background save has failed. It is not collective, and does not wait."""
+        return any(pending.failed for pending in self._in_background())
 
     def __enter__(self) -> Self:
         return self
@@ -118,7 +150,7 @@ class Checkpointer:
     def resume(
         self, step: int | None = None, *, exclude: Collection[str] = (), once: bool = False
     ) -> LoadReport | None:
-        """Load the newest step that verifies, or exactly ``step``. ``None`` means that the folder has no checkpoint.
+        """Load the newest step that verifies, from either tier, or exactly ``step``. ``None`` if there is none.
 
         Later steps, damaged or abandoned, are set aside and never deleted. ``exclude`` is as for ``load``.
         ``once`` is for a ``step`` that stands in a config: if the newest step was saved after such a rollback to
@@ -126,24 +158,20 @@ class Checkpointer:
         """
         self._begin("resume")
         self._rolled_back_to = step if once else None
-        if once and step is not None and self._writable and has_rolled_back(self._collectives, self.folder, step):
-            step = None
-
-        def load_step(number: int) -> LoadReport:
-            report = load(
-                self.folder.step(number),
-                model=self._model,
-                optimizer=self._optimizer,
-                layout=self._layout,
-                exclude=exclude,
-                require_optimizer=False,
-                process_group=self._collectives.group,
-            )
-            return dataclasses.replace(report, step=number)
-
-        report = resume_newest(self._collectives, self.folder, step, load_step, self._writable)
+        load_step = partial(
+            load,
+            model=self._model,
+            optimizer=self._optimizer,
+            layout=self._layout,
+            exclude=exclude,
+            require_optimizer=False,
+            process_group=self._auditing.group,
+        )
+        report = Resumption(self._auditing, self.folder, self._snapshots, load_step, self._writable).resume(step, once)
         if report and self._optimizer is not None and not report.has_optimizer:
             logger.warning("%s holds weights only, so the optimizer starts afresh.", report.path)
+        if report and report.tier == "local" and report.provenance.get("for_shared") and not exclude:
+            self._finish_shared_save(report)
         return report
 
     def save(
@@ -160,7 +188,7 @@ class Checkpointer:
         ``metrics`` are numbers to record in the step, for ``keep_best`` and for readers. Any rank may give one, and
         the ranks that do must agree. The other arguments are as for ``stagewise.save``.
         """
-        return self.save_items(step, lambda: self._collect(extra, per_rank), details, metrics=metrics)
+        return self._save(_Request(step, lambda: self._collect(extra, per_rank), details, metrics), local=True)
 
     def save_items(
         self,
@@ -170,67 +198,99 @@ class Checkpointer:
         *,
         metrics: Mapping[str, SupportsFloat] | None = None,
     ) -> SaveReport | None:
-        """As ``save``, for callers that choose or convert the named state themselves."""
-        if not self._writable:
-            raise ConfigError("this Checkpointer is closed or read-only, so it cannot save.")
-        self._begin("save")
-        if not self._stager:
-            return self._prepare(step, items, details, metrics)()
-        pending = BackgroundSave()
-        try:
-            pending.start(self._prepare(step, items, details, metrics))
-        except Exception as error:
-            pending.fail(error)
-        self._pending = pending
-        return None
+        """As ``save``, for callers that choose or convert the named state themselves. It takes no snapshot."""
+        return self._save(_Request(step, items, details, metrics), local=False)
+
+    def snapshot(
+        self,
+        step: int,
+        *,
+        extra: Mapping[str, Any] | None = None,
+        per_rank: Mapping[str, Any] | None = None,
+        details: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Save to the nodes' ``local_folder`` only. It waits for the last snapshot, but not for a shared save.
+
+        A local disk that is full or missing only warns. The arguments are as for ``save``.
+        """
+        self._require_writable()
+        if not self._snapshots:
+            raise ConfigError("snapshot() needs a folder on each node's own disk. Pass local_folder to Checkpointer.")
+        self._refuse_to_wait("snapshot")
+        self.raise_if_failed()
+        self._snapshots.wait()
+        started, request = time.monotonic(), _Request(step, lambda: self._collect(extra, per_rank), details, None)
+        contents = self._describe(request, for_shared=False)
+        state = self._saver.prepare(self.folder.step(step), request.items, self._layout)
+        self._snapshots.before_step(step, self._rolled_back_to)
+        is_read = self._pending and self._pending.is_running
+        state = self._staged(self._snapshots.tier.with_replicas(state), self._spare_stager if is_read else self._stager)
+        self._snapshots.take(step, state, contents, started, self._background)
 
     def wait_for_snapshot(self) -> None:
-        """Return at once: when ``save`` has returned, it no longer reads the live tensors."""
+        """Return at once: when ``save`` or ``snapshot`` has returned, it no longer reads the live tensors."""
 
     def wait(self) -> SaveReport | None:
-        """Block until a background save is committed, and raise its error if it failed."""
+        """Block until what is saved in the background is committed, and raise its error if it failed."""
         if self._in_callback() or self._in_child():  # The save is committed, or is the parent's.
             return None
-        if self._pending:
-            self._pending.finish()  # If this is interrupted, the save still runs and must not be forgotten.
+        for running in self._in_background():
+            running.finish()  # If this is interrupted, the save still runs and must not be forgotten.
         pending, self._pending = self._pending, None
+        if self._snapshots:
+            self._snapshots.wait()
         return pending.result() if pending else None
 
     def raise_if_failed(self) -> None:
         """Raise a background save's error at the same step on all ranks, without waiting for one that still runs."""
         if self._in_callback() or self._in_child():
             return
-        if self._pending and self._collectives.max(self._pending.failed):
+        if self._in_background() and self._channel.max(self.has_failed):
             self.wait()
 
     def close(self) -> None:
         """Wait for the last save and unlock the folder. In a forked child it does nothing."""
         if self._in_child():
             return
-        self._refuse_on_saving_thread("close")
+        self._refuse_to_wait("close")
         self._writable = False
-        if self._pending:
-            self._pending.finish()
-        if self._stager:
-            self._stager.close()
+        for running in self._in_background():
+            running.finish()
+        self._stager.close()
+        self._spare_stager.close()
         with self._resources:
             self.wait()
 
     def _collect(self, extra: Mapping[str, Any] | None, per_rank: Mapping[str, Any] | None) -> list[Item]:
         return collect(self._model, self._optimizer, extra, per_rank, self._collectives.rank)
 
-    def _prepare(
-        self,
-        step: int,
-        items: Callable[[], list[Item]],
-        details: Mapping[str, Any] | None,
-        metrics: Mapping[str, SupportsFloat] | None,
-    ) -> Callable[[], SaveReport]:
-        """Do all that reads live state, and return the rest of the save."""
-        collectives, started = self._save_collectives, time.monotonic()
+    def _in_background(self) -> list[BackgroundSave[Any]]:
+        return [pending for pending in (self._pending, self._snapshots and self._snapshots.pending) if pending]
+
+    def _save(self, request: _Request, local: bool, is_snapshot: bool = False) -> SaveReport | None:
+        self._require_writable()
+        self._begin("save")
+        if not self._background:
+            return self._prepare(request, local, is_snapshot)()
+        try:
+            self._pending = BackgroundSave(self._prepare(request, local, is_snapshot))
+        except Exception as error:
+            self._pending = BackgroundSave(error)
+        return None
+
+    def _finish_shared_save(self, report: LoadReport) -> None:
+        """The snapshot came from ``save``, but the job may have died before the shared folder had that step."""
+        step = report.step or 0
+        if step not in self.steps():
+            items = partial(self._collect, report.extra, report.per_rank)
+            self._save(_Request(step, items, report.details, report.metrics), local=False, is_snapshot=True)
+
+    def _describe(self, request: _Request, for_shared: bool) -> Contents:
+        """Check the arguments, and return what the step records. Only the coordinator's is complete."""
+        collectives = self._auditing
         with collectives.all_or_none("checking the arguments"):
-            own = checked(step, metrics)
-            contents = empty_contents(self._layout, self._degrees, {"step": step, **(details or {})})
+            own = checked(request.step, request.metrics)
+            contents = empty_contents(self._layout, self._degrees, {"step": request.step, **(request.details or {})})
         given = collectives.gather(own)
         with collectives.coordinator_decides("checking the arguments"):
             if collectives.is_coordinator:
@@ -238,15 +298,37 @@ class Checkpointer:
                 contents.details = {**transformers_details(self._model), **contents.details}
                 run = {"retention": self._retention.to_json(), "rolled_back_to": self._rolled_back_to}
                 contents.provenance = provenance(as_parts(self._model)) | run
-                self._locked_folder.check_metrics(step, contents.metrics)
+                if for_shared:
+                    self._locked_folder.check_metrics(request.step, contents.metrics)
+        return contents
+
+    def _staged(self, state: AuditedState, stager: Stager) -> AuditedState:
+        return self._saver.stage(state, stager) if self._background else state
+
+    def _prepare(self, request: _Request, local: bool, is_snapshot: bool) -> Callable[[], SaveReport]:
+        """Do all that reads live state, and return the rest of the save. ``is_snapshot``: the nodes have this step."""
+        collectives, snapshots, step, started = self._collectives, self._snapshots, request.step, time.monotonic()
+        contents = self._describe(request, for_shared=True)
         store = self.folder.step(step)
-        state = self._saver.prepare(store, items, self._layout, self._stager)
+        store.uncached = self._background
+        state = self._saver.prepare(store, request.items, self._layout)
+        if snapshots and not is_snapshot:
+            snapshots.before_step(step, self._rolled_back_to)
+        state = self._staged(snapshots.tier.with_replicas(state) if snapshots else state, self._stager)
+        if snapshots and local:
+            marked = dataclasses.replace(contents, provenance={**contents.provenance, "for_shared": True})
+            snapshots.take(step, state, marked, started, self._background)
 
         def write() -> SaveReport:
             with collectives.coordinator_decides("confirming the lock"):
                 self._locked_folder.before_write()
+                if collectives.is_coordinator and not snapshots and not self._has_saved:
+                    write_lineage(self.folder.store, None)  # An earlier launch's snapshots are now of another future.
+            self._has_saved = True
             report = self._saver.write(store, state, contents, started, self._link_frozen)
             logger.info("%s", report)
+            if snapshots:
+                snapshots.shared_committed(step)
             with collectives.all_or_none("on_saved"):
                 self._announce(step, report)
             with collectives.coordinator_decides("retention"):
@@ -264,17 +346,21 @@ class Checkpointer:
                 self._callback_thread = None
 
     def _begin(self, call: str) -> None:
-        """Wait for the last save, unless that would never end."""
+        self._refuse_to_wait(call)
+        self.wait()
+
+    def _require_writable(self) -> None:
+        if not self._writable:
+            raise ConfigError("this Checkpointer is closed or read-only, so it cannot save.")
+
+    def _refuse_to_wait(self, call: str) -> None:
+        """Where waiting for the last save would never end."""
         if self._in_child():
             raise ConfigError(
                 f"{call}() was called in a forked child of the process that made this Checkpointer. "
                 "Call it in the parent, or give the child a Checkpointer and a folder of its own."
             )
-        self._refuse_on_saving_thread(call)
-        self.wait()
-
-    def _refuse_on_saving_thread(self, call: str) -> None:
-        if self._stager and self._in_callback():
+        if self._background and self._in_callback():
             raise ConfigError(
                 f"on_saved called {call}(), which would wait for the background save that runs on_saved. "
                 "Set a flag there, and make the call from the training loop."

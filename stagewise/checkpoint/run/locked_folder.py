@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 import uuid
 
 from stagewise.checkpoint.collectives import Collectives
@@ -23,6 +24,7 @@ class LockedFolder:
         self._folder = folder
         self._retention = retention
         self._lock: FolderLock | None = None
+        self._confirming = threading.Lock()
         self._last_step: int | None = None
         self._has_warned = False
 
@@ -55,8 +57,9 @@ class LockedFolder:
 
     def before_write(self) -> None:
         """Raise if the folder is no longer this job's."""
-        if self._lock:
-            self._lock.confirm()
+        with self._confirming:
+            if self._lock:
+                self._lock.confirm()
 
     def after_commit(self, step: int) -> None:
         """Delete the steps that have expired. The new one is safe, so a failure is no reason to stop training."""
@@ -67,7 +70,7 @@ class LockedFolder:
                 self._warn_of_later_steps(step)
             self._last_step = step
             if self._retention.keep:
-                self._lock.confirm()
+                self.before_write()
                 self._folder.delete_expired(self._retention, step)
         except StorageError as error:
             logger.warning("Old steps were not deleted: %s", error)

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from datetime import timedelta
 from typing import NamedTuple, Self
 
-from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint.run.gloo_groups import gloo_group
 from stagewise.errors import ConfigError
 
 logger = logging.getLogger("stagewise")
@@ -21,9 +21,15 @@ PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _GO_ON, _SAVE, _STOP = range(3)
 
 
-class Decision(NamedTuple):
+class _SaveAndStop(NamedTuple):
     save: bool
     stop: bool
+
+
+class Decision(_SaveAndStop):
+    """It unpacks as ``save, stop``. ``snapshot`` is never set with ``save``, which writes to both tiers."""
+
+    snapshot = False
 
 
 class SaveSchedule:
@@ -34,6 +40,7 @@ class SaveSchedule:
         every_seconds: Save when this long has passed since the last save; 0 for never.
         stop_signals: One of these, to any rank, makes all ranks save at the next step boundary and stop.
         timeout: How long a rank waits for the others to finish their step.
+        snapshot_every_steps: Set ``snapshot`` in the decision when the step is a multiple of this; 0 for never.
     """
 
     def __init__(
@@ -42,15 +49,18 @@ class SaveSchedule:
         every_seconds: float = 0.0,
         stop_signals: Collection[signal.Signals] = PREEMPTION_SIGNALS,
         timeout: timedelta = timedelta(minutes=30),
+        snapshot_every_steps: int = 0,
     ) -> None:
-        if not isinstance(every_steps, int) or every_steps < 0:
-            raise ConfigError(f"every_steps is {every_steps!r}. Give a whole number of steps, or 0 for never.")
+        for name, steps in (("every_steps", every_steps), ("snapshot_every_steps", snapshot_every_steps)):
+            if not isinstance(steps, int) or steps < 0:
+                raise ConfigError(f"{name} is {steps!r}. Give a whole number of steps, or 0 for never.")
         if not (isinstance(every_seconds, int | float) and every_seconds >= 0):
             raise ConfigError(f"every_seconds is {every_seconds!r}. Give a number of seconds, or 0 for never.")
         self._every_steps = every_steps
         self._every_seconds = every_seconds
+        self._snapshot_every_steps = snapshot_every_steps
         self._last_save = time.monotonic()
-        self._told_to_stop = False
+        self._told_to_stop = self._told_to_save = False
         self._resources = contextlib.ExitStack()
         self._process = os.getpid()
         if threading.current_thread() is threading.main_thread():
@@ -59,7 +69,7 @@ class SaveSchedule:
                 self._resources.callback(signal.signal, number, previous or signal.SIG_DFL)
         elif stop_signals:
             logger.warning("Only the main thread can catch signals, so a stop signal will not lead to a save.")
-        self._collectives = self._resources.enter_context(Collectives.on_new_group(timeout))
+        self._channel = self._resources.enter_context(gloo_group(timeout, own_collectives=False)).new_channel()
 
     def __enter__(self) -> Self:
         return self
@@ -71,14 +81,21 @@ class SaveSchedule:
         """Do as a stop signal does."""
         self._told_to_stop = True
 
+    def request_save(self) -> None:
+        """Have the next decision be a save, on all ranks. One rank's call is enough."""
+        self._told_to_save = True
+
     def decide(self, step: int) -> Decision:
         """Clocks and signals differ between ranks, so the most urgent rank's view is everyone's."""
-        overdue = 0 < self._every_seconds <= time.monotonic() - self._last_save
-        action = self._collectives.max(_STOP if self._told_to_stop else _SAVE if overdue else _GO_ON)
+        requested, self._told_to_save = self._told_to_save, False
+        due = requested or 0 < self._every_seconds <= time.monotonic() - self._last_save
+        action = self._channel.max(_STOP if self._told_to_stop else _SAVE if due else _GO_ON)
         save = action != _GO_ON or (self._every_steps > 0 and step % self._every_steps == 0)
         if save:
             self._last_save = time.monotonic()
-        return Decision(save, stop=action == _STOP)
+        decision = Decision(save, stop=action == _STOP)
+        decision.snapshot = not save and self._snapshot_every_steps > 0 and step % self._snapshot_every_steps == 0
+        return decision
 
     def close(self) -> None:
         """Put the earlier signal handlers back."""

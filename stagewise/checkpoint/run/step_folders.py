@@ -1,4 +1,4 @@
-"""A run's folder of ``step-N`` checkpoints: which steps count, which to delete, and which to set aside."""
+"""A run's folder of ``step-N`` checkpoints: which steps count, and which to delete."""
 
 import contextlib
 import logging
@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.folder_names import name_aside, step_name, step_number
+from stagewise.checkpoint.format.folder_names import step_name, step_number
+from stagewise.checkpoint.format.set_aside import is_set_aside
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.retention import Metrics, Retention
 from stagewise.checkpoint.storage import PathLike, Store, open_store
@@ -69,6 +70,8 @@ class RunFolder:
 
         def look_at(step: int) -> None:
             before, store = known.pop(step, None), self.step(step)
+            if is_set_aside(store):
+                return
             if not (save_id := commit.own_save_id(store)):
                 commit.discard(store)
             elif before and before.save_id == save_id:
@@ -94,13 +97,6 @@ class RunFolder:
             with contextlib.suppress(CorruptCheckpointError):
                 return StoredCheckpoint(self.step(step)).contents.provenance
         return {}
-
-    def set_aside(self, step: int, reason: str) -> Store:
-        """Take a step out of the run without deleting it, and return where it went."""
-        store = self.step(step)
-        name = name_aside(store, reason)
-        store.rename(name)
-        return store.sibling(name)
 
     def _for_each(self, steps: list[int], clear: Callable[[int], None]) -> None:
         """Trouble with one old folder must neither stop the job nor keep the others from being cleared."""
@@ -134,7 +130,7 @@ def _metrics_of(store: Store) -> Metrics:
 def _may_hold_checkpoint(store: Store) -> bool:
     """A folder that cannot be read counts: if a resume comes to it, it stops with the reason."""
     try:
-        return commit.holds_checkpoint(store) or (store.is_link and not store.names())
+        return commit.counts_as_step(store) or (store.is_link and not store.names())
     except OutageError:
         raise
     except StagewiseError:

@@ -3,7 +3,7 @@
 import io
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.planner import WriteItem
 
 from stagewise.checkpoint.audit.auditor import Auditor, check_agreement
 from stagewise.checkpoint.audit.rescue import refuse_with_rescue
-from stagewise.checkpoint.audit.write_plan import Assignment
+from stagewise.checkpoint.audit.write_plan import Assignment, WritePlan
 from stagewise.checkpoint.collectives import Collectives, calling_dcp
 from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.index import Contents
@@ -58,13 +58,22 @@ class AuditedState(NamedTuple):
     to_write: list[LocalShard]
     """Those that the audit assigned to this rank. Values that could change are serialized by now."""
     assignment: Assignment
+    write_items: list[WriteItem]
+    plan: WritePlan | None
+    """On the coordinator."""
+    also_staged: Sequence[LocalShard] = ()
+    """Copies that the audit assigned to a replica, and that this rank writes to its node too."""
 
 
 class Saver:
-    """Saves for one group of ranks. It remembers the plan, the index and the frozen weights of its last save."""
+    """Saves for one group of ranks. It remembers the plan, the index and the frozen weights of its last save.
 
-    def __init__(self, collectives: Collectives) -> None:
+    Given ``writing``, it writes over that group, and so may audit the next state meanwhile.
+    """
+
+    def __init__(self, collectives: Collectives, writing: Collectives | None = None) -> None:
         self._collectives = collectives
+        self._writing = writing or collectives
         self._auditor = Auditor(collectives)
         self._frozen: FrozenFile | None = None
         self._encoder = IndexEncoder()
@@ -75,52 +84,61 @@ class Saver:
         """Check ownership and completeness, and write nothing."""
         self._auditor.check_names(self._collect(items, layout), layout)
 
-    def prepare(
-        self, store: Store, items: Callable[[], list[Item]], layout: Layout | None, stager: Stager | None = None
-    ) -> AuditedState:
-        """Collect and audit the state. With a ``stager``, ``write`` reads nothing that training can change."""
+    def prepare(self, store: Store, items: Callable[[], list[Item]], layout: Layout | None) -> AuditedState:
+        """Collect and audit the state. What the audit refuses is rescued beside ``store``."""
         held = self._collect(items, layout)
         try:
             assignment = self._auditor.check_names(held, layout)
             check_agreement(self._collectives, held, assignment, self._auditor.plan)
         except (KeyCollisionError, IncompleteCheckpointError) as refusal:
             raise refuse_with_rescue(refusal, self._collectives, store, held) from None
-        with self._collectives.all_or_none("staging"):
+        with self._collectives.all_or_none("serializing values"):
             to_write = [_serialized(held[position]) for position in assignment.write]
-            if stager:
-                to_write = stager.stage(to_write)
-        return AuditedState(held, to_write, assignment)
+        if assignment is not self._planned:
+            self._planned, self._write_items = assignment, write_items(to_write)
+        return AuditedState(held, to_write, assignment, self._write_items, self._auditor.plan)
+
+    def stage(self, state: AuditedState, stager: Stager) -> AuditedState:
+        """The state with nothing left to write that training can change."""
+        with self._collectives.all_or_none("staging"):
+            staged = stager.stage([*state.to_write, *state.also_staged])
+        return state._replace(to_write=staged[: len(state.to_write)], also_staged=staged[len(state.to_write) :])
 
     def write(
         self, store: Store, state: AuditedState, contents: Contents, started: float, link_frozen: bool
     ) -> SaveReport:
         """Write and commit, or leave the folder as it was."""
-        if state.assignment is not self._planned:
-            self._planned, self._write_items = state.assignment, write_items(state.to_write)
         frozen_names = {info.name for info, _, item in state.to_write if item.frozen and info.dtype}
         frozen = self._frozen if link_frozen and self._frozen and self._frozen.is_of_same_run(store) else None
-        writer = AuditedWriter(store, self._auditor.plan, contents, frozen_names, frozen, self._encoder)
-        try:
-            with calling_dcp(self._collectives):
-                metadata = dcp.save(
-                    _state_dict(state),
-                    storage_writer=writer,
-                    planner=AssignedShardsPlanner(state.to_write, self._write_items),
-                    process_group=self._collectives.group,
-                    no_dist=self._collectives.size == 1,
-                )
-        except StagewiseError as error:
-            writer.abandon(error)
-            raise
+        writer = AuditedWriter(store, state.plan, contents, frozen_names, frozen, self._encoder)
+        report = write_with_dcp(self._writing, store, writer, state, started)
         self._frozen = writer.frozen
-        tensors, bytes_per_rank = metadata.storage_data
-        return SaveReport(str(store), tensors, bytes_per_rank, time.monotonic() - started)
+        return report
 
     def _collect(self, items: Callable[[], list[Item]], layout: Layout | None) -> list[LocalShard]:
         with self._collectives.all_or_none("collecting the state"):
             if layout is not None and not isinstance(layout, Layout):
                 raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
             return local_shards(items())
+
+
+def write_with_dcp(
+    collectives: Collectives, store: Store, writer: AuditedWriter, state: AuditedState, started: float
+) -> SaveReport:
+    try:
+        with calling_dcp(collectives):
+            metadata = dcp.save(
+                _state_dict(state),
+                storage_writer=writer,
+                planner=AssignedShardsPlanner(state.to_write, state.write_items),
+                process_group=collectives.group,
+                no_dist=collectives.size == 1,
+            )
+    except StagewiseError as error:
+        writer.abandon(error)
+        raise
+    tensors, bytes_per_rank = metadata.storage_data
+    return SaveReport(str(store), tensors, bytes_per_rank, time.monotonic() - started)
 
 
 def empty_contents(

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import json
+import math
 import os
 import pickle
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,8 @@ from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.visibility import not_shared, wait_for_file
 from stagewise.errors import ConfigError, IncompleteCheckpointError, StagewiseError, StorageError
 from stagewise.names import summarize_names
+
+_ARCHIVE_BYTES = 2048
 
 
 @dataclasses.dataclass
@@ -147,10 +150,11 @@ class AtomicStorageWriter(StorageWriter):
         self, rank: int, name: str, items: Sequence[WriteItem], planner: SavePlanner
     ) -> tuple[WrittenFile, list[Chunk]]:
         names = [item.index.fqn for item in items]
+        size = sum(map(_size_of, items))
 
         def write() -> tuple[WrittenFile, list[Chunk]]:
             chunks = []
-            with self._store.create(name) as sink:
+            with self._store.create(name, size) as sink:
                 file = DataFile(name, sink)
                 for item in items:
                     data = planner.resolve_data(item)
@@ -202,6 +206,12 @@ class AtomicStorageWriter(StorageWriter):
         stored = pickle.loads(index.metadata)
         metadata.storage_data, metadata.storage_meta = stored.storage_data, stored.storage_meta
         metadata.version = stored.version
+
+
+def _size_of(item: WriteItem) -> int:
+    """About what it takes in a file."""
+    data = item.tensor_data
+    return _ARCHIVE_BYTES + (math.prod(data.chunk.sizes) * data.properties.dtype.itemsize if data else 0)
 
 
 def _is_empty_shard(item: WriteItem) -> bool:

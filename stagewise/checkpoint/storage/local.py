@@ -4,17 +4,21 @@ import contextlib
 import ctypes
 import errno
 import os
+import shutil
 import stat
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
+from stagewise.checkpoint.storage.direct_io import DirectSink
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Sink, Source, Store
 from stagewise.errors import StorageError
 
 T = TypeVar("T")
 
 _WRITEBACK_BYTES = 16 << 20
+_SMALLEST_UNCACHED = 1 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 
@@ -73,10 +77,16 @@ class LocalStore(Store):
         self.attempt("write", name, replace)
 
     @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[Sink]:
+    def create(self, name: str, size: int | None = None) -> Iterator[Sink]:
         descriptor = os.open(self.path / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
-            yield _LocalSink(descriptor)
+            sink = _LocalSink(descriptor)
+            if self.uncached and (size or 0) >= _SMALLEST_UNCACHED:
+                direct = DirectSink(descriptor, sink.write)
+                yield direct
+                direct.flush()
+            else:
+                yield sink
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
@@ -105,8 +115,15 @@ class LocalStore(Store):
             self.path.rmdir()
 
     def rename(self, name: str) -> None:
-        self.attempt("rename", "", lambda: self.path.rename(self.path.with_name(name)))
+        """Move the folder to a sibling name."""
+        self.attempt("rename", "", lambda: self.path.rename(self.path.with_name(name)), delays=())
         self.attempt("rename", "", lambda: _sync_folder(self.path.parent))
+
+    def move_files(self, target: Self, but: str) -> None:
+        for name in set(self.names()) - {but}:
+            self.attempt("move", name, partial(shutil.move, self.path / name, target.path / name))
+        target.sync()
+        self.sync()
 
     def _dangling_link(self) -> Path | None:
         """What lies behind such a link is unknown, and must not pass for an empty folder."""
@@ -141,7 +158,7 @@ class _LocalSink:
             self._sent = self._written
 
 
-class _LocalSource:
+class _LocalSource(Source):
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
 

@@ -1,27 +1,29 @@
 """A folder behind fsspec, such as a prefix in S3. Nothing here relies on rename."""
 
+import asyncio
 import contextlib
 import copy
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar
 from urllib.parse import unquote
 
 import fsspec
 
-from stagewise.checkpoint.storage.store import Sink, Source, Store, without_secrets
-from stagewise.errors import ConfigError, OutageError
+from stagewise.checkpoint.storage.ranged_reads import REQUEST_BYTES, RangedSource
+from stagewise.checkpoint.storage.store import REQUESTS_IN_FLIGHT, Sink, Source, Store, without_secrets
+from stagewise.errors import ConfigError, OutageError, StorageError
 
 T = TypeVar("T")
 
-_BLOCK_BYTES = 4 << 20
-_CACHED_BLOCKS = 4
 _S3_CREDENTIALS = "Give credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in an AWS profile."
 
 
 class RemoteStore(Store):
+    is_remote = True
     _patience = 4
     _gave_up = OutageError
 
@@ -64,24 +66,20 @@ class RemoteStore(Store):
     def put(self, name: str, data: bytes) -> None:
         self.attempt("write", name, lambda: self._fs.pipe_file(self._path(name), data))
 
-    @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[Sink]:
-        file = self._fs.open(self._path(name), "wb")
-        try:
-            yield file
-            file.close()
-        except BaseException:
-            with contextlib.suppress(Exception):
-                file.discard()  # Unfinished uploads are invisible, yet billed.
-            with contextlib.suppress(Exception):
-                file.closed = True  # Or its finalizer would try the upload again.
-            raise
+    def create(self, name: str, size: int | None = None) -> AbstractContextManager[Sink]:
+        return self._fs.upload(self._path(name), size) if self._is_s3 else self._create_by_driver(name)
 
     def open(self, name: str) -> Source:
         self._fs.invalidate_cache()
-        # A reader goes to a chunk's end and back, so it needs more than the usual single block of read-ahead.
-        cache = {"cache_type": "blockcache", "cache_options": {"maxblocks": _CACHED_BLOCKS}} if self._is_s3 else {}
-        return _RemoteSource(self._fs.open(self._path(name), "rb", block_size=_BLOCK_BYTES, **cache))
+        path = self._path(name)
+        if not self._fs.async_impl:
+            return _FileSource(self._fs.open(path, "rb", block_size=REQUEST_BYTES))
+
+        def fetch(span: range) -> Future[bytes]:
+            request = self._fs._cat_file(path, start=span.start, end=span.stop)  # fsspec's name for the coroutine.
+            return asyncio.run_coroutine_threadsafe(request, self._fs.loop)
+
+        return RangedSource(fetch, self._fs.size(path))
 
     def delete(self, name: str) -> None:
         self._if_present("delete", name, lambda: self._fs.rm_file(self._path(name)))
@@ -99,17 +97,36 @@ class RemoteStore(Store):
             with contextlib.suppress(OSError):
                 self._fs.rmdir(self._root)
 
-    def rename(self, name: str) -> None:
-        target = self.sibling(name)
-        target.make()
+    def move_files(self, target: Self, but: str) -> None:
         self._fs.invalidate_cache()
         files = [path[len(self._root) + 1 :] for path in self.attempt("list", "", lambda: self._fs.find(self._root))]
-        files = [file for file in files if file and not file.endswith("/")]  # Some tools mark folders with objects.
-        for file in files:
-            self.attempt("copy", file, partial(self._fs.cp_file, self._path(file), target._path(file)))
-        for file in files:
+        files = [file for file in files if file not in ("", but) and not file.endswith("/")]  # Some tools mark folders.
+
+        def move(file: str) -> None:
+            self.attempt("copy", file, lambda: self._fs.cp_file(self._path(file), target._path(file)))
+            self.attempt("copy", file, lambda: _require_copied(self, target, file))
             self.delete(file)
-        self.remove_if_empty()
+
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT if self._fs.async_impl else 1) as pool:
+            list(pool.map(move, files))
+
+    def abort_uploads(self) -> None:
+        if self._is_s3:
+            with contextlib.suppress(StorageError):  # Listing them takes a permission of its own.
+                self.attempt("list", "", lambda: self._fs.abort_uploads(self._root), delays=())
+
+    @contextlib.contextmanager
+    def _create_by_driver(self, name: str) -> Iterator[Sink]:
+        file = self._fs.open(self._path(name), "wb")
+        try:
+            yield file
+            file.close()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                file.discard()  # Unfinished uploads are invisible, yet billed.
+            with contextlib.suppress(Exception):
+                file.closed = True  # Or its finalizer would try the upload again.
+            raise
 
     def _is_io_error(self, error: Exception) -> bool:
         """Each driver has its own errors for a lost connection, and few of them are ``OSError``."""
@@ -156,7 +173,14 @@ def _secrets_in(url: str) -> tuple[str, ...]:
     return tuple(sorted(spellings, key=len, reverse=True))
 
 
-class _RemoteSource:
+def _require_copied(source: Store, target: Store, file: str) -> None:
+    if target.size(file) != source.size(file):  # Azure's copy returns before it is done.
+        raise ConnectionError("its copy is not complete")
+
+
+class _FileSource(Source):
+    """For a driver with one connection, such as SFTP."""
+
     def __init__(self, file: Any) -> None:
         self._file = file
 

@@ -1,16 +1,27 @@
-"""s3fs, set up so that a server which stops answering ends in an error within minutes."""
+"""s3fs, set up for many requests at once, and so that a server which stops answering ends in an error."""
 
 import asyncio
+import concurrent.futures
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import fsspec
 from fsspec.asyn import sync_wrapper
 from s3fs import S3FileSystem
 
+from stagewise.checkpoint.storage.store import REQUESTS_IN_FLIGHT, Sink
+
 _ATTEMPTS = 3
 _SLOWEST_UPLOAD = 256 << 10
 """In bytes a second."""
+
+_SMALLEST_PART = 8 << 20
+_PART_IF_SIZE_UNKNOWN = 64 << 20
+_MOST_PARTS = 5000
+"""Half of what S3 allows."""
+_BYTES_IN_FLIGHT = 192 << 20
 
 
 class BoundedS3(S3FileSystem):
@@ -21,9 +32,37 @@ class BoundedS3(S3FileSystem):
     def configured(cls) -> "BoundedS3":
         """A client that keeps the user's fsspec and AWS settings."""
         config = dict(fsspec.config.conf.get("s3", {}).get("config_kwargs", {}))
+        config.setdefault("max_pool_connections", 2 * REQUESTS_IN_FLIGHT)  # The lock's heartbeat must not queue.
         if "AWS_MAX_ATTEMPTS" not in os.environ:
             config.setdefault("retries", {"mode": "standard", "total_max_attempts": _ATTEMPTS})
         return cls(config_kwargs=config, use_listings_cache=False)
+
+    @contextlib.contextmanager
+    def upload(self, path: str, size: int | None) -> Iterator[Sink]:
+        """Write an object of about ``size`` bytes. s3fs's own files send one part at a time."""
+        upload = _Upload(self, path, part_bytes(size))
+        try:
+            yield upload
+            upload.complete()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                upload.abort()
+            raise
+
+    def abort_uploads(self, folder: str) -> None:
+        bucket, prefix, _ = self.split_path(folder)
+        where = {"Bucket": bucket, "Prefix": f"{prefix}/" if prefix else "", "Delimiter": "/"}
+        after: dict[str, str] = {}
+        while True:
+            page = self.call_s3("list_multipart_uploads", **where, **after)
+            for upload in page.get("Uploads", ()):
+                with contextlib.suppress(FileNotFoundError):
+                    self.call_s3(
+                        "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                    )
+            if not page.get("IsTruncated"):
+                return
+            after = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
     async def _call_s3(self, method: str, *arguments: Any, **options: Any) -> Any:
         """The read timeout starts only once a request is sent, so without this a stalled upload waits for ever."""
@@ -38,3 +77,66 @@ class BoundedS3(S3FileSystem):
             raise ConnectionError(f"the server did not take an upload within {seconds:.0f} s") from None
 
     call_s3 = sync_wrapper(_call_s3)
+
+
+def part_bytes(size: int | None) -> int:
+    """All parts but the last have one size, which some stores require."""
+    return _PART_IF_SIZE_UNKNOWN if size is None else max(_SMALLEST_PART, -(-size // _MOST_PARTS))
+
+
+class _Upload:
+    """A multipart upload whose parts are sent, and retried, by the client's event loop while the next is filled."""
+
+    def __init__(self, client: BoundedS3, path: str, part_size: int) -> None:
+        self._client, self._part_size = client, part_size
+        self._most_in_flight = max(1, min(REQUESTS_IN_FLIGHT, _BYTES_IN_FLIGHT // part_size))
+        bucket, key, _ = client.split_path(path)
+        self._object = {"Bucket": bucket, "Key": key}
+        self._id: str | None = None
+        self._pieces: list[bytes] = []
+        self._filled = 0
+        self._parts: list[concurrent.futures.Future[Any]] = []
+        self._in_flight: set[concurrent.futures.Future[Any]] = set()
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data).cast("B")
+        while rest:
+            if self._filled == self._part_size:
+                self._send_part()
+            self._pieces.append(bytes(rest[: self._part_size - self._filled]))
+            self._filled, rest = self._filled + len(self._pieces[-1]), rest[len(self._pieces[-1]) :]
+
+    def complete(self) -> None:
+        if self._id is None:
+            self._client.call_s3("put_object", **self._object, Body=b"".join(self._pieces))
+            return
+        self._send_part()
+        self._wait_until_at_most(0)
+        parts = [{"PartNumber": number, "ETag": part.result()["ETag"]} for number, part in enumerate(self._parts, 1)]
+        self._client.call_s3(
+            "complete_multipart_upload", **self._object, UploadId=self._id, MultipartUpload={"Parts": parts}
+        )
+
+    def abort(self) -> None:
+        """Unfinished uploads are invisible, yet billed."""
+        for part in self._in_flight:
+            part.cancel()
+        if self._id is not None:
+            self._client.call_s3("abort_multipart_upload", **self._object, UploadId=self._id)
+
+    def _send_part(self) -> None:
+        client = self._client
+        self._id = self._id or client.call_s3("create_multipart_upload", **self._object)["UploadId"]
+        self._wait_until_at_most(self._most_in_flight - 1)
+        body, self._pieces, self._filled = b"".join(self._pieces), [], 0
+        call = client._call_s3(
+            "upload_part", **self._object, UploadId=self._id, PartNumber=len(self._parts) + 1, Body=body
+        )
+        self._parts.append(asyncio.run_coroutine_threadsafe(call, client.loop))
+        self._in_flight.add(self._parts[-1])
+
+    def _wait_until_at_most(self, count: int) -> None:
+        while len(self._in_flight) > count:
+            done, self._in_flight = concurrent.futures.wait(self._in_flight, return_when="FIRST_COMPLETED")
+            for part in done:
+                part.result()

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, Self, TypeVar
 
@@ -22,11 +22,18 @@ RETRY_DELAYS = (0.2, 1.0, 3.0)
 RETRY_SECONDS = 30.0
 """No new attempt begins later than this after the first has failed."""
 
+REQUESTS_IN_FLIGHT = 16
+"""To an object store, from one process."""
+
 TEMPORARY_PREFIX = ".stagewise-tmp-"
 
 _NO_SPACE = "Free some space, or keep fewer steps."
-_NO_ACCESS = "Check the folder's permissions, or choose another folder."
+_NO_ACCESS = "Check the folder's permissions, or choose another folder. For a mounted bucket, give its URL."
 _NO_FOLDER = "A file stands where a folder is needed: choose another path."
+_NO_SUCH_CALL = (
+    "A commit needs a file system that can replace a file by renaming another. "
+    "If this is a mounted bucket, give the bucket's URL in its place, such as s3://bucket/run."
+)
 _LASTING_ERRORS = {
     errno.ENOSPC: _NO_SPACE,
     errno.EDQUOT: _NO_SPACE,
@@ -36,6 +43,9 @@ _LASTING_ERRORS = {
     errno.EROFS: _NO_ACCESS,
     errno.ENOTDIR: _NO_FOLDER,
     errno.EEXIST: _NO_FOLDER,
+    errno.ENOSYS: _NO_SUCH_CALL,
+    errno.ENOTSUP: _NO_SUCH_CALL,
+    errno.EXDEV: _NO_SUCH_CALL,
     errno.ENAMETOOLONG: "Choose a shorter path.",
     errno.ENOENT: "Check that the folder or bucket exists and that nothing else removes it.",
 }
@@ -54,12 +64,19 @@ class Source(Protocol):
     def read_into(self, view: memoryview, offset: int, /) -> int:
         """Fill ``view``, unless the file ends first. Returns the number of bytes read."""
 
+    def expect(self, ranges: Sequence[range], /) -> None:
+        """These bytes will be read next, in this order. A source may begin to fetch them."""
+
     def close(self) -> None: ...
 
 
 class Store(ABC):
     """One folder. Passing failures are retried; the rest become a ``StorageError`` that names the file."""
 
+    is_remote = False
+    """Whether each read is a request over a network."""
+    uncached = False
+    """Set it to write large files past the page cache, where there is one. That spares the CPU."""
     _patience = 1
     """Multiplies the pauses between attempts."""
     _gave_up = StorageError
@@ -105,8 +122,8 @@ class Store(ABC):
         """Write a small file durably. A reader sees all of the old content or all of the new."""
 
     @abstractmethod
-    def create(self, name: str) -> AbstractContextManager[Sink]:
-        """Write a large file, durable on leaving the context. Use it inside ``attempt``."""
+    def create(self, name: str, size: int | None = None) -> AbstractContextManager[Sink]:
+        """Write a large file of about ``size`` bytes, durable on leaving the context. Use it inside ``attempt``."""
 
     @abstractmethod
     def open(self, name: str) -> Source:
@@ -128,8 +145,11 @@ class Store(ABC):
     def remove_if_empty(self) -> None: ...
 
     @abstractmethod
-    def rename(self, name: str) -> None:
-        """Move the folder to a sibling name. An interruption may leave files under both, but loses none."""
+    def move_files(self, target: Self, but: str) -> None:
+        """Move all that is in the folder, but for one file. An interruption loses nothing, nor its progress."""
+
+    def abort_uploads(self) -> None:  # noqa: B027
+        """Free what dead processes had begun to write here, if the store keeps that out of sight."""
 
     def attempt(self, verb: str, name: str, action: Callable[[], T], delays: tuple[float, ...] | None = None) -> T:
         """Run ``action``, again after a pause if it fails in a way that may pass."""

@@ -65,6 +65,8 @@ _LIMITS = {
     "checkpoint.interval": _NOT_NEGATIVE,
     "checkpoint.interval_seconds": _NOT_NEGATIVE,
     "checkpoint.keep_latest_k": _Limit(lambda value: value >= 0, "above 0, or 0 to keep all"),
+    "checkpoint.local_folder": _Limit(lambda value: "://" not in value, "a folder on the node's own disk"),
+    "checkpoint.local_interval": _NOT_NEGATIVE,
     "checkpoint.keep_every": _NOT_NEGATIVE,
     "checkpoint.keep_best": _NOT_NEGATIVE,
     "checkpoint.load_step": _Limit(lambda value: value >= -1, "a step, or -1 for the newest"),

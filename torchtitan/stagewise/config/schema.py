@@ -74,6 +74,12 @@ class Checkpoint(upstream.Checkpoint):
     interval_seconds: float = 0.0
     """Also save when this many seconds have passed since the last save. 0 turns it off."""
 
+    local_folder: str = ""
+    """A folder on each node's own disk, or in /dev/shm, for snapshots between the saves. Left empty, there are none."""
+
+    local_interval: int = 10
+    """Take a snapshot every this many steps. With 0, only saves are written to `local_folder` too."""
+
     link_frozen: bool = True
     """Hard-link frozen weights to the previous step's file instead of writing them again."""
 

@@ -39,9 +39,11 @@ class JobCheckpoints:
         self.told_to_stop = False
         timeout = timedelta(seconds=settings.timeout_seconds)
         with contextlib.ExitStack() as resources:
-            self._ranks = resources.enter_context(Collectives.on_new_group(timeout))
+            snapshot_every = settings.local_interval if settings.local_folder else 0
             self._schedule = resources.enter_context(
-                SaveSchedule(settings.interval, settings.interval_seconds, timeout=timeout)
+                SaveSchedule(
+                    settings.interval, settings.interval_seconds, timeout=timeout, snapshot_every_steps=snapshot_every
+                )
             )
             in_url = "://" in settings.folder
             self._checkpointer = resources.enter_context(
@@ -50,6 +52,7 @@ class JobCheckpoints:
                     model=trainer.model_parts,
                     optimizer=trainer.optimizers,
                     layout=trainer.layout,
+                    local_folder=settings.local_folder or None,
                     keep=settings.keep_latest_k,
                     keep_every=settings.keep_every,
                     keep_best=KeepBest(settings.keep_best_by, settings.keep_best) if settings.keep_best else None,
@@ -61,6 +64,7 @@ class JobCheckpoints:
                     on_saved=trainer.metrics_processor.log_save,
                 )
             )
+            self._ranks = Collectives(self._checkpointer.process_group)
             self._checkpointer.audit()
             self._resources = resources.pop_all()
 
@@ -91,14 +95,20 @@ class JobCheckpoints:
         trainer.metrics_processor.start(trainer.step, trainer.device, trainer.layout.stages[-1].rank)
 
     def save(self, curr_step: int, last_step: bool = False) -> None:
-        """Called after every step."""
-        self._checkpointer.raise_if_failed()
+        """Called after every step. One that saves nothing takes a single small collective."""
+        if self._checkpointer.has_failed:
+            self._schedule.request_save()  # So that all ranks come to raise the error.
         decision = self._schedule.decide(curr_step)
         self.told_to_stop = decision.stop and not last_step
         first = curr_step == 1 and self._settings.enable_first_step_checkpoint
-        if not self.saves or not (decision.save or last_step or first):
+        shares = decision.save or last_step or first
+        if not self.saves or not (shares or decision.snapshot):
             return
+        self._checkpointer.raise_if_failed()
         self._trainer.require_finite_step()
+        if not shares:
+            self._take_snapshot(curr_step)
+            return
         metrics = self._trainer.metrics_of_step(validate=not decision.stop)  # A stop signal leaves no time.
         started = time.monotonic()
         if last_step and (self._settings.last_save_model_only or curr_step == 0):
@@ -177,6 +187,12 @@ class JobCheckpoints:
         except ConfigError as error:
             logger.warning("The model's settings cannot be compared with those of its weights: %s", error)
 
+    def _take_snapshot(self, step: int) -> None:
+        started = time.monotonic()
+        shared, own = self._state.capture()
+        self._checkpointer.snapshot(step, extra=shared, per_rank=own, details=self._trainer.details)
+        self._blocked = step, time.monotonic() - started
+
     def _save_weights(self, step: int, metrics: Mapping[str, float]) -> None:
         dtype = TORCH_DTYPE_MAP[self._settings.export_dtype]
         converted = step and dtype != torch.float32
@@ -192,6 +208,7 @@ class JobCheckpoints:
 
     def _make_up_export(self, step: int) -> None:
         """The export follows the commit, so a job may have died between the two. Its config is written last."""
+        self._checkpointer.wait()
         if not self._ranks.on_coordinator(
             "looking for the export", lambda: self._checkpointer.folder.step(step).size(CONFIG_FILE)
         ):
