@@ -1,5 +1,6 @@
 """An error on one rank reaches every rank, with that rank's traceback."""
 
+import threading
 import traceback
 from datetime import timedelta
 from unittest import mock
@@ -8,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stagewise import Checkpointer, StagewiseError, load, save
+from stagewise import Checkpointer, SaveSchedule, StagewiseError, load, save
+from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.data_file import DataFile
 from tests.ranks import RankPool
 from tests.unit.checkpoint.models import Net
@@ -79,3 +81,27 @@ def test_objects_travel_over_one_gloo_group_when_the_job_has_none(tmp_path):
         assert pool.run(save_and_load_without_gloo, tmp_path) == [(0, 1, 2)] * 2
     finally:
         pool.close()
+
+
+def groups_and_messages(folder):
+    """How many groups a run takes, and what one step that does not save sends beside a background save."""
+    before, may_commit, commit_now = dist.get_pg_count(), threading.Event(), commit.commit
+    with (
+        SaveSchedule(every_steps=100) as schedule,
+        Checkpointer(folder, model=Net(), background=True) as run,
+        mock.patch.object(commit, "commit", lambda *given: (may_commit.wait(60), commit_now(*given))),
+    ):
+        run.resume()
+        run.save(1)
+        with mock.patch.object(dist, "isend", wraps=dist.isend) as sent:
+            decisions = [schedule.decide(step) for step in range(2, 12)]
+        if dist.get_rank():
+            schedule.request_save()
+        decisions.append(schedule.decide(12))
+        may_commit.set()
+        run.wait()
+    return dist.get_pg_count() - before, sent.call_count, [decision.save for decision in decisions]
+
+
+def test_a_run_takes_one_group_and_a_step_one_small_agreement(ranks, tmp_path):
+    assert ranks(2).run(groups_and_messages, tmp_path) == [(1, 10, [False] * 10 + [True])] * 2

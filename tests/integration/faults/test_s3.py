@@ -32,7 +32,7 @@ def test_a_run_saves_retires_and_resumes_on_another_layout(ranks, s3, background
     assert not any(SECRET.encode() in s3.read(file) for file in s3.files())
     assert ranks(2).run(with_environment, s3.environment, resume, s3.url) == [(10, 10)] * 2
     assert Run().resume(s3.url, 9) == (9, 9)
-    assert s3.folders() == ["step-1", "step-9", "step_10.abandoned"]
+    assert s3.folders() == ["step-1", "step-10", "step-9"] and "step-10/.set-aside" in s3.files()
 
 
 def test_a_file_of_several_upload_parts_comes_back_whole(s3):
@@ -57,7 +57,8 @@ def test_a_damaged_step_is_set_aside_and_the_one_before_resumes(s3, file, harm):
     s3.delete(key) if harm == "delete" else s3.write(key, harmed(raw, harm))
     remains = [s3.read(key) for key in s3.files() if key.startswith("step-2/")]
     assert Run().resume(s3.url) == (1, 1)
-    assert s3.folders() == ["step-1", "step_2.damaged"]
+    assert Run().resume(s3.url) == (1, 1) and s3.read("step-2/.set-aside") == b"step_2.damaged"
+    Run().save_steps(s3.url, 2)
     assert [s3.read(key) for key in s3.files() if key.startswith("step_2")] == remains
 
 

@@ -1,0 +1,168 @@
+"""Snapshots on two nodes of two ranks. A node is a local folder; the job is two stages, each with two replicas."""
+
+import itertools
+import shutil
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from stagewise import Checkpointer, ConfigError, LostRankError, SaveSchedule
+from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint.run.local_tier import tier
+from stagewise.checkpoint.run.local_tier.nodes import Nodes
+from stagewise.checkpoint.storage import LocalStore
+from tests.integration.faults.jobs import before, die
+from tests.ranks import RankDied
+from tests.unit.reliability.runs import Run, damage
+
+STAGE_PER_NODE, REPLICA_PER_NODE = (0, 0, 1, 1), (0, 1, 0, 1)
+"""Each rank's node. Ranks 0 and 1 hold the first stage."""
+
+
+def train(folder, nodes, steps, background=True, die_after=None):
+    """Returns what was resumed, the data files that were opened, and the final state."""
+    rank = dist.get_rank()
+    torch.manual_seed(rank // 2)
+    model = nn.ModuleDict({f"stage{rank // 2}": nn.Sequential(nn.Linear(64, 64), nn.Dropout(), nn.Linear(64, 64))})
+    optimizer, replicas = torch.optim.AdamW(model.parameters()), dist.new_subgroups(2)[0]
+    torch.manual_seed(10 + rank)
+    opened, real_open = set(), LocalStore.open
+    options = {"local_folder": folder / f"node{nodes[rank]}", "background": background}
+    with (
+        SaveSchedule(every_steps=4, snapshot_every_steps=1) as schedule,
+        Checkpointer(folder / "run", model=model, optimizer=optimizer, **options) as checkpointer,
+    ):
+        with mock.patch.object(LocalStore, "open", lambda s, n: (opened.add(s.path / n), real_open(s, n))[1]):
+            report = checkpointer.resume()
+        if report:
+            torch.set_rng_state(report.per_rank["rng"])
+        for step in range(report.step + 1 if report else 1, steps + 1):
+            next(iter(model.values()))(torch.randn(4, 64)).square().mean().backward()
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad, group=replicas)
+            optimizer.step()
+            optimizer.zero_grad()
+            decision = schedule.decide(step)
+            (checkpointer.save if decision.save else checkpointer.snapshot)(
+                step, per_rank={"rng": torch.get_rng_state()}
+            )
+            if step == die_after:
+                checkpointer.wait()
+                dist.barrier()
+                die()
+    state = [tensor.tolist() for tensor in model.state_dict().values()]
+    state += [slot.tolist() for parameter in model.parameters() for slot in optimizer.state[parameter].values()]
+    folders = {path.relative_to(folder).parts[0] for path in opened if path.suffix == ".distcp"}
+    return report and (report.step, report.tier), folders, state
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(ranks, tmp_path_factory):
+    return [state for _, _, state in ranks(4).run(train, tmp_path_factory.mktemp("whole"), STAGE_PER_NODE, 9)]
+
+
+@pytest.mark.parametrize("nodes", [STAGE_PER_NODE, REPLICA_PER_NODE], ids=["stage per node", "replica per node"])
+def test_a_killed_job_resumes_its_last_snapshot_with_one_node_wiped(job, ranks, tmp_path, uninterrupted, nodes):
+    killed = tmp_path / "job"
+    assert all(isinstance(outcome, RankDied) for outcome in job(4).outcomes(train, killed, nodes, 9, True, 6))
+    shutil.copytree(killed, tmp_path / "kept")
+    for wiped in ([0], [1], [0, 1]):
+        shutil.rmtree(killed)
+        shutil.copytree(tmp_path / "kept", killed)
+        for node in wiped:
+            shutil.rmtree(killed / f"node{node}")
+        resumed, read, states = zip(*ranks(4).run(train, killed, nodes, 9), strict=True)
+        assert set(resumed) == {(4, "shared") if len(wiped) == 2 else (6, "local")}
+        for rank, folders in enumerate(read):
+            assert folders <= ({"run"} if len(wiped) == 2 else {f"node{nodes[rank]}"})
+        assert any(read) and list(states) == uninterrupted
+
+
+def test_ranks_that_land_on_other_nodes_get_their_shards_from_the_others(ranks, tmp_path, uninterrupted):
+    ranks(4).run(train, tmp_path, (0, 1, 2, 3), 6, False)
+    damage(next((tmp_path / "node2").glob("*/step-6.*")), "data", "flip")
+    resumed, _, states = zip(*ranks(4).run(train, tmp_path, (3, 2, 1, 0), 9), strict=True)
+    assert set(resumed) == {(6, "local")} and list(states) == uninterrupted
+
+
+def take_snapshot(folder, layers, nodes, width=8):
+    """Returns the bytes that this rank sent to its peer."""
+    run, sent, exchange = Run(layers[dist.get_rank()], width), [], Collectives.exchange
+
+    def counting(collectives, sends, receives):
+        sent.extend(tensor.nbytes for tensor in sends.values())
+        exchange(collectives, sends, receives)
+
+    with (
+        mock.patch.object(Collectives, "exchange", counting),
+        run.checkpointer(folder / "run", local_folder=folder / f"node{nodes[dist.get_rank()]}") as checkpointer,
+    ):
+        run.save(checkpointer, 1)
+        sent.clear()
+        run.go_to(2)
+        checkpointer.snapshot(2, extra={"state": 2})
+    return sum(sent)
+
+
+def resume(folder, layers, nodes, width=8):
+    rank = dist.get_rank()
+    return Run(layers[rank], width).resume(folder / "run", local_folder=folder / f"node{nodes[rank]}")
+
+
+def test_another_layout_takes_the_snapshot_if_it_can_get_every_shard_and_else_the_shared_step(ranks, tmp_path):
+    ranks(4).run(take_snapshot, tmp_path, [[0], [1], [2], [3]], (0, 1, 2, 3))
+    assert ranks(2).run(resume, tmp_path, [[0, 3], [1, 2]], (0, 2)) == [(2, 2)] * 2
+    assert ranks(2).run(resume, tmp_path, [[0, 3], [1, 2]], (0, 1)) == [(1, 1)] * 2
+
+
+def test_what_replicas_on_other_nodes_hold_is_not_sent(ranks, tmp_path):
+    layers, width = [[0], [0], [1], [1]], 1024
+    state_bytes = 2 * 3 * 4 * width**2
+    assert sum(ranks(4).run(take_snapshot, tmp_path / "a", layers, STAGE_PER_NODE, width)) > state_bytes
+    assert sum(ranks(4).run(take_snapshot, tmp_path / "b", layers, REPLICA_PER_NODE, width)) < state_bytes / 100
+    shutil.rmtree(tmp_path / "b" / "node0")
+    assert ranks(4).run(resume, tmp_path / "b", layers, REPLICA_PER_NODE, width) == [(2, 2)] * 4
+
+
+def test_one_nodes_missing_disk_does_not_stop_the_run(ranks, tmp_path, uninterrupted):
+    (tmp_path / "node1").write_text("not a folder")
+    ranks(4).run(train, tmp_path, STAGE_PER_NODE, 6)
+    resumed, _, states = zip(*ranks(4).run(train, tmp_path, STAGE_PER_NODE, 9), strict=True)
+    assert set(resumed) == {(4, "shared")} and list(states) == uninterrupted
+
+
+def die_in(folder, function):
+    if dist.get_rank() == 1:
+        before(tier, function, die)
+    return train(folder, STAGE_PER_NODE, 9)
+
+
+@pytest.mark.parametrize("function", ["copy_to_peers", "PeerStore"])
+def test_a_rank_that_dies_while_snapshots_travel_leaves_none_waiting(job, ranks, tmp_path, uninterrupted, function):
+    ranks(4).run(train, tmp_path, STAGE_PER_NODE, 5)
+    outcomes = job(4).outcomes(die_in, tmp_path, function, timeout=60)
+    assert all(isinstance(outcome, RankDied | LostRankError | RuntimeError) for outcome in outcomes)
+    resumed, _, states = zip(*ranks(4).run(train, tmp_path, STAGE_PER_NODE, 9), strict=True)
+    assert set(resumed) <= {(5, "local"), (6, "local")} and list(states) == uninterrupted
+
+
+def give_one_rank_a_folder(folder):
+    Run().checkpointer(folder / "run", local_folder=folder if dist.get_rank() else None)
+
+
+def test_a_local_folder_on_some_ranks_only_is_refused_on_all(ranks, tmp_path):
+    for outcome in ranks(2).outcomes(give_one_rank_a_folder, tmp_path, timeout=30):
+        assert isinstance(outcome, ConfigError) and "every rank" in str(outcome)
+
+
+def test_a_peer_is_on_another_host_whenever_there_is_one():
+    for hosts, per_host, per_folder in itertools.product((2, 3), (1, 2, 4), (1, 2)):
+        ranks = range(hosts * per_host * per_folder)
+        host_of = [f"host{rank // (per_host * per_folder)}" for rank in ranks]
+        nodes = Nodes([rank - rank % per_folder for rank in ranks], host_of)
+        assert all(host_of[nodes.peer(rank)] != host_of[rank] for rank in ranks)
+        assert set(Counter(map(nodes.peer, ranks)).values()) == {1}
