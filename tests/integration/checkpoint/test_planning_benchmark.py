@@ -1,17 +1,19 @@
 import math
+from pathlib import Path
 
-from scripts import benchmark_planning as benchmark
+from scripts.planning_benchmark.job import LAYERS, llama_layout
 from tests import fork_server
+
+BENCHMARK = Path(__file__).parents[3] / "scripts" / "benchmark_planning.py"
 
 
 def test_the_synthetic_model_has_405_billion_parameters():
-    assert sum(map(math.prod, benchmark.llama_layout(benchmark.LAYERS).shapes.values())) == 405_853_388_800
+    assert sum(map(math.prod, llama_layout(LAYERS, 8).shapes.values())) == 405_853_388_800
 
 
-def test_both_sides_plan_the_same_save_and_the_table_has_a_row_for_each_size():
-    table = fork_server.run(benchmark.__file__, "--ranks", "64", "192", "--layers", "6", check=True).stdout.splitlines()
-    entries = (6 * 9 + 3) * (4 + len(benchmark.SETTINGS))
-    assert [row.split(" | ")[:2] for row in table[-2:]] == [
-        ["| 64", f"{entries * 8:,}"],
-        ["| 192", f"{entries * 24:,}"],
-    ]
+def test_both_sides_write_the_same_shards_and_the_manifest_does_not_grow_with_them():
+    options = "--ranks", "128", "256", "--stock-up-to", "128", "--no-pp", "128", "--layers", "6"
+    table = fork_server.run(BENCHMARK, *options, check=True).stdout.splitlines()
+    ours, stock, larger, no_pp = (row.split(" | ") for row in table[-4:])
+    assert (ours[1], stock[1], no_pp[0]) == ("Stagewise", "Stock DCP", "| 128, PP=1")
+    assert ours[2] == stock[2] != larger[2] and ours[7] == larger[7]

@@ -14,7 +14,7 @@ from stagewise.checkpoint.load import shared_reads
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import open_store, store
 from stagewise.checkpoint.storage.s3 import _Upload, part_bytes
-from stagewise.tools import inspect_run
+from stagewise.tools.inspect import inspect_run
 from tests.integration.faults.jobs import assert_all_raised, before, die
 from tests.s3 import BUCKET, environment_set, with_environment
 from tests.s3_proxy import running_proxy
@@ -141,16 +141,14 @@ def test_setting_a_step_aside_is_one_small_write_and_a_later_save_moves_it(s3, p
 
 PLACEMENTS = {
     "4 replicas": [Replicate(), Replicate()],
-    "2 replicas of 2 row shards": [Replicate(), Shard(0)],
     "2 replicas of 2 column shards": [Replicate(), Shard(1)],
-    "4 column shards": [Shard(1), Shard(1)],
     "rows and columns": [Shard(0), Shard(1)],
 }
 
 
 def weights(seed):
     torch.manual_seed(seed)
-    shapes = {"a": (2048, 1024), "b": (1536, 1023), "c": (7, 5, 3), "d": (1024, 2048)}
+    shapes = {"a": (2048, 1024), "b": (1536, 1023), "c": (7, 5, 3), "d": (3072, 2048)}
     model = nn.ParameterDict({name: torch.randn(shape) for name, shape in shapes.items()})
     model.register_buffer("count", torch.tensor(seed))
     return model

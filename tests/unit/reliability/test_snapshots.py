@@ -160,7 +160,8 @@ def test_a_full_local_disk_warns_once_and_the_run_goes_on(job, background, caplo
 
     monkeypatch.setattr(SnapshotFolder, "create", full)
     job.launch(("snapshot", 1), ("save", 2), ("snapshot", 3), background=background)
-    assert caplog.text.count("No space left") == 1 and "goes on with its shared folder" in caplog.text
+    (warning,) = [record.message for record in caplog.records if record.name == "stagewise"]
+    assert "No space left" in warning and "goes on with its shared folder" in warning
     assert job.snapshots() == [] and job.resumed() == (2, 2, "shared")
 
 
