@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from glob import glob
 from pydoc_data.topics import topics
 
 import pytest
@@ -36,7 +37,7 @@ def test_the_readme_trains_resumes_and_inspects_and_the_commands_page_works_on_t
     monkeypatch.chdir(tmp_path)
     for line in commands("docs/commands.md").splitlines():
         with pytest.raises(SystemExit) as stopped:
-            main(shlex.split(line, comments=True)[1:])
+            main([each for word in shlex.split(line, comments=True)[1:] for each in sorted(glob(word)) or [word]])
         assert stopped.value.code == 0, line
     assert (tmp_path / "my-model" / "config.json").exists() and (tmp_path / "weights.pt").exists()
 

@@ -45,7 +45,7 @@ class Committed(NamedTuple):
     """A checkpoint that was opened. The last two are for format 2, of which opening reads only a part."""
 
     contents: Contents
-    index: IndexReader | None = None
+    reader: IndexReader | None = None
     metadata_checksum: str = ""
 
 
@@ -75,8 +75,10 @@ def commit(store: Store, contents: Contents, index: EncodedIndex) -> None:
     _check_size(store, MANIFEST, len(raw_manifest))
 
     def write_index() -> None:
-        with store.create(index_file_name(contents.save_id), len(index.index)) as sink:  # It counts only once named.
-            sink.write(index.index)
+        with store.create(
+            index_file_name(contents.save_id), len(index.index_file)
+        ) as sink:  # It counts only once named.
+            sink.write(index.index_file)
 
     _require_own_marker(store, contents)  # Also before the index, which nobody would clear away.
     store.attempt("write", index_file_name(contents.save_id), write_index)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import xxhash
 
+from stagewise._torch import is_pending_collective
 from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.index import BLOCK_BYTES, Chunk, Shape
 from stagewise.checkpoint.format.index_parts import Part
@@ -32,7 +33,8 @@ class DataFile:
 
     def add_tensor(self, tensor: torch.Tensor, offsets: Shape) -> Chunk:
         sizes = tuple(tensor.shape)
-        if not is_dense(tensor) or hasattr(tensor, "__tensor_flatten__"):  # Its elements are not all that it is.
+        has_parts = hasattr(tensor, "__tensor_flatten__") and not is_pending_collective(tensor)
+        if not is_dense(tensor) or has_parts:  # Its elements are not all that it is.
             stream = io.BytesIO()
             torch.save(tensor.detach().cpu(), stream)
             return self._append(stream.getvalue())._replace(offsets=offsets, sizes=sizes)

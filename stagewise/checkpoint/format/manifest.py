@@ -34,10 +34,10 @@ class Manifest(NamedTuple):
     """A manifest that was read."""
 
     contents: Contents
-    """With no entries yet, if there is an ``index``."""
+    """With no entries yet, if there is a ``root``."""
     model_keys: list[str]
     metadata_checksum: str
-    index: IndexRoot | None
+    root: IndexRoot | None
     """``None`` in format 1."""
 
 

@@ -50,10 +50,10 @@ class VerifiedStorageReader(StorageReader):
     def read_metadata(self) -> Metadata:  # With **kwargs, DCP would look for a rank's own.
         try:
             self._stored = StoredCheckpoint(self._store)
+            return dcp_metadata.to_dcp(self._stored.contents)
         except StagewiseError as error:
             logger.error("%s", error)  # dcp.load replaces it with "metadata is None".
             raise
-        return dcp_metadata.to_dcp(self._stored.contents)
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """``read_metadata`` has opened the checkpoint."""
@@ -124,15 +124,12 @@ class SelectedTensorsReader(VerifiedStorageReader):
         self._stored = stored
         self._names = names
         self._deferred = deferred
+        for name in names:  # Not only those with reads: a shard that lies wholly in a gap has none.
+            stored.check_coverage(name)
 
     def read_metadata(self) -> Metadata:
         entries = self._stored.contents.entries
         return Metadata(dcp_metadata.describe((name, entries[name]) for name in self._names))
-
-    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        """Here too, since a shard that lies wholly in a gap has nothing to read."""
-        for name in self._names:
-            self._stored.check_coverage(name)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan

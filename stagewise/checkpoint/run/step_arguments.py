@@ -25,7 +25,7 @@ def checked(step: Any, metrics: Mapping[str, SupportsFloat] | None) -> StepArgum
     for name, value in (metrics or {}).items():
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             value = value.item()
-        if not isinstance(name, str) or not isinstance(value, SupportsFloat) or getattr(value, "ndim", 0):
+        if not isinstance(name, str) or not isinstance(value, SupportsFloat) or getattr(value, "ndim", 0) > 0:
             raise ConfigError(f"the metric {name!r} is not one number under a string. Pass other values as extra.")
         numbers[name] = float(value)
     return StepArguments(step, numbers)

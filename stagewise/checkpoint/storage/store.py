@@ -66,6 +66,7 @@ class Source(Protocol):
 
     def expect(self, ranges: Sequence[range], /) -> None:
         """These bytes will be read next, in this order. A source may begin to fetch them."""
+        return
 
     def close(self) -> None: ...
 

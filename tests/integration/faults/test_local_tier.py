@@ -128,6 +128,14 @@ def test_what_replicas_on_other_nodes_hold_is_not_sent(ranks, tmp_path):
     assert ranks(4).run(resume, tmp_path / "b", layers, REPLICA_PER_NODE, width) == [(2, 2)] * 4
 
 
+def test_a_resume_gives_a_replaced_node_its_copies_back(ranks, tmp_path):
+    job = tmp_path, [[0], [1]], (0, 1)
+    ranks(2).run(take_snapshot, *job)
+    for replaced in ("node0", "node1", "node0"):
+        shutil.rmtree(tmp_path / replaced)
+        assert ranks(2).run(resume, *job) == [(2, 2)] * 2
+
+
 def test_one_nodes_missing_disk_does_not_stop_the_run(ranks, tmp_path, uninterrupted):
     (tmp_path / "node1").write_text("not a folder")
     ranks(4).run(train, tmp_path, STAGE_PER_NODE, 6)

@@ -28,7 +28,7 @@ def test_a_run_saves_retires_and_resumes_on_another_layout(ranks, s3, background
     options = {"keep": 2, "background": background}
     ranks(2).run(with_environment, s3.environment, save_steps, s3.url, [8, 9, 10, 10], options)
     assert s3.folders() == ["step-1", "step-10", "step-9"]
-    assert len(s3.files()) == 1 + 2 * 4
+    assert len(s3.files()) == 1 + 2 * 5
     assert not any(SECRET.encode() in s3.read(file) for file in s3.files())
     assert ranks(2).run(with_environment, s3.environment, resume, s3.url) == [(10, 10)] * 2
     assert Run().resume(s3.url, 9) == (9, 9)

@@ -30,7 +30,7 @@ def test_the_first_rank_shows_the_stages_a_falling_loss_and_each_save(eight_step
     assert re.search(r"1 +1 +layers\.\{3\.\.5\}, norm, output +3,081,984 +12\.3 MB", output)
     losses = [float(loss) for loss in re.findall(r"^\[rank0\].* loss: +(\S+)", output, re.MULTILINE)]
     assert len(losses) == 8 and 0 < losses[-1] < losses[0] - 0.5
-    assert re.search(r"Saved \S+step-8: 230 tensors, 74\.4 MB \(per rank: 37\.2 MB, 37\.2 MB\) in [0-9.]+ s", output)
+    assert re.search(r"Saved \S+step-8: 230 tensors, 74\.5 MB \(per rank: 37\.2 MB, 37\.2 MB\) in [0-9.]+ s", output)
     assert not re.search(r"(?i)mfu|memory|warning|\[rank1\]", output), output
 
 

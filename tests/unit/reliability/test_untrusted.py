@@ -145,7 +145,7 @@ def test_a_file_name_cannot_leave_the_folder(stock, ours, format_1, model, file)
     found = dcp.FileSystemReader(stock).read_metadata()
     next(iter(found.storage_data.values())).relative_path = file
     (stock / ".metadata").write_bytes(pickle.dumps(found))
-    rewrite_manifest(format_1, lambda body: body["entries"]["embed.weight"]["chunks"][0].update(file=file))
+    rewrite_manifest(format_1, lambda body: body["entries"]["blocks.0.weight"]["chunks"][0].update(file=file))
     rewrite_index(ours, lambda index: setitem(index.files[0], 0, file))
     for folder in (stock, ours, format_1):
         with pytest.raises(UnsupportedCheckpointError, match="outside the checkpoint's folder"):
@@ -174,12 +174,12 @@ def test_an_oversized_index_is_refused_unread(stock, ours, model):
     "change",
     [
         lambda body: body["entries"]["step"].update(chunks=[]),
-        lambda body: body["entries"]["embed.weight"].update(shape=["8", 8]),
-        lambda body: body["entries"]["embed.weight"].update(dtype="object"),
-        lambda body: body["entries"]["embed.weight"]["chunks"][0].update(payload="1"),
-        lambda body: body["entries"]["embed.weight"]["chunks"][0].update(offset=0.5),
-        lambda body: body["entries"]["embed.weight"]["chunks"][0].update(length=1 << 60),
-        lambda body: body["entries"]["embed.weight"]["chunks"][0].update(sizes=[4, 8]),
+        lambda body: body["entries"]["blocks.0.weight"].update(shape=["8", 8]),
+        lambda body: body["entries"]["blocks.0.weight"].update(dtype="object"),
+        lambda body: body["entries"]["blocks.0.weight"]["chunks"][0].update(payload="1"),
+        lambda body: body["entries"]["blocks.0.weight"]["chunks"][0].update(offset=0.5),
+        lambda body: body["entries"]["blocks.0.weight"]["chunks"][0].update(length=1 << 60),
+        lambda body: body["entries"]["blocks.0.weight"]["chunks"][0].update(sizes=[1, 2]),
         lambda body: body["entries"].pop("embed.weight"),
         lambda body: body.update(world_size=float("inf")),
     ],

@@ -31,7 +31,7 @@ _NARROWER_TYPES: dict[str, Any] = {
         Literal["model", "optimizer", "lr_scheduler", "dataloader", "train_state", "rng"]
     ],
     "activation_checkpoint.determinism_check": Literal["default", "none"],
-    "compile.components": list[Literal[COMPILED_COMPONENTS] | str],
+    "compile.components": list[Literal[COMPILED_COMPONENTS] | str],  # type: ignore[valid-type]
 }
 _PLAIN_TEXT = (str, str | None, list[str])  # A key with any other type has it from a custom config, whose choices hold.
 _PATH_KEY = re.compile(r"[._](path|folder|file|dir|csv)$|\.dataset$")

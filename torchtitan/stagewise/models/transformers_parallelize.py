@@ -48,12 +48,13 @@ def checkpoint_activations(layers: list[nn.Module], config: JobConfig) -> None:
         holder,
         config.activation_checkpoint,
         model_compile_enabled=_compiles_model(config),
-        op_sac_save_list=_op_sac_save_list,
+        op_sac_save_list=_op_sac_save_list,  # type: ignore[arg-type]
         base_folder=config.job.dump_folder,
     )
-    for layer, wrapper in zip(layers, holder["layers"].children(), strict=True):
+    wrappers: list[Any] = list(holder["layers"].children())
+    for layer, wrapper in zip(layers, wrappers, strict=True):
         if wrapper is not layer:
-            layer.forward = partial(wrapper.checkpoint_fn, layer.forward)  # type: ignore[arg-type]
+            layer.forward = partial(wrapper.checkpoint_fn, layer.forward)
 
 
 def _no_attention_masks(**batch: Any) -> NoReturn:

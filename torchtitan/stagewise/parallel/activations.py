@@ -90,7 +90,7 @@ def _build(spec: TrainSpec, model_args: BaseModelArgs, config: JobConfig, fsdp: 
         return_logits_only(model)
         checkpoint_activations(list(decoder_layers(model).values()), config)
     elif config.activation_checkpoint.mode != "none":
-        apply_ac(model, config.activation_checkpoint, op_sac_save_list=_op_sac_save_list)
+        apply_ac(model, config.activation_checkpoint, op_sac_save_list=_op_sac_save_list)  # type: ignore[arg-type]
     for module in model.modules():
         if isinstance(module, GroupedExperts):
             module.use_grouped_mm = False

@@ -86,7 +86,7 @@ class StageBuilder:
         if not dims.fsdp_enabled:
             autocast_forward(part, config, self._device.type)
         if is_transformers_model(part):  # Upstream's trainer calls to_empty, which would lose the computed buffers.
-            part.to_empty = partial(materialize, part, buffer_device=self._device)  # type: ignore[method-assign]
+            part.to_empty = partial(materialize, part, buffer_device=self._device)  # type: ignore[assignment]
 
         def init_weights(buffer_device: torch.device | None = None) -> None:
             _tie_unsharded(part, self.layout)

@@ -16,7 +16,7 @@ PAGE_ITEMS = 4096
 class EncodedIndex(NamedTuple):
     """What a commit writes before the manifest."""
 
-    index: bytes
+    index_file: bytes
     root: IndexRoot
     metadata: bytes
     torn_names: list[str]

@@ -63,6 +63,7 @@ def _store(folder: SnapshotFolder, files: Sequence[SnapshotFile], failures: list
     for file in files:
         messages = _messages(file)
         try:
+            folder.path.mkdir(parents=True, exist_ok=True)
             with folder.create(file.name, file.size) as sink:
                 for _, message in messages:
                     yield message

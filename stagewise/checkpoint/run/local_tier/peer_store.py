@@ -35,7 +35,7 @@ class PeerStore(LocalStore):
         self, location: str, collectives: Collectives, nodes: Nodes, intact: Sequence[Sequence[SnapshotFile]]
     ) -> None:
         super().__init__(location)
-        self._collectives = collectives
+        self._collectives, self._nodes = collectives, nodes
         self._asking = threading.Lock()
         self._files: dict[str, _Located] = {}
         for rank, files in enumerate(intact):
@@ -43,6 +43,9 @@ class PeerStore(LocalStore):
                 located = self._files.setdefault(file.name, _Located(len(self._files), file, []))
                 if located.file == file:
                     located.ranks.extend(nodes.ranks_beside(rank))
+
+    def is_on_one_node(self, name: str) -> bool:
+        return len({self._nodes.first_ranks[rank] for rank in self._files[name].ranks}) == 1
 
     def names(self) -> list[str]:
         return list(self._files)

@@ -147,12 +147,20 @@ class LocalTier:
                     if collectives.is_coordinator:
                         _require_all_files(store)
                 has_begun = True
-                return load(store)
+                report = load(store)
         except (CheckpointNotFoundError, CorruptCheckpointError, StorageError) as error:
             self.half_loaded = error if has_begun else self.half_loaded
             if collectives.is_coordinator:
                 logger.warning("The snapshot of step %d is not used: %s", step, error)
             return None
+        # Before the older snapshot stops counting: a node was replaced, or the job died while it made the copies.
+        try:
+            alone = [file for file in intact if store.is_on_one_node(file.name)]
+            copy_to_peers(collectives, self._nodes, SnapshotFolder(location), alone)
+        except StorageError as error:
+            if collectives.is_coordinator:
+                logger.warning("The snapshot of step %d is left with no second copy: %s", step, error)
+        return report
 
     def _own_snapshots(self) -> list[str]:
         """Those on this node, for its first rank."""
