@@ -35,3 +35,9 @@ def test_the_soak_notices_a_saver_that_loses_steps(tmp_path):
     arguments = "--kills", "4", "--savers", "stagewise", "--targets", "new"
     status, (row,) = soak(tmp_path, ["-c", FORGETFUL], *arguments)
     assert status == 1 and row["lost"] > 0
+
+
+def test_random_kills_and_harmed_nodes_lose_at_most_two_snapshots():
+    done = fork_server.run("scripts/soak_snapshots.py", "--kills", "8", cwd=ROOT)
+    counts = json.loads(done.stdout.splitlines()[-1])
+    assert done.returncode == 0 and counts["kills"] == 8 and counts["resumed from local"], done.stdout

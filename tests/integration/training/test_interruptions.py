@@ -134,3 +134,17 @@ def test_two_nodes_train_save_and_resume_one_job(tmp_path, eight_steps):
         outputs = jobs.finish(by_script) + jobs.finish(by_hand)
     assert outputs.count("Resumed step 4 ") == 2
     assert_same_end(tmp_path, eight_steps.folder, 8)
+
+
+def test_a_killed_job_goes_on_from_its_last_snapshot_as_if_never_stopped(tmp_path):
+    flags = f"{ENDLESS} --checkpoint.local_folder nvme --checkpoint.local_interval 2 --checkpoint.async_mode async"
+    job = jobs.start(tmp_path, flags)
+    jobs.read_until(job, "Took a snapshot of step 4")
+    ranks_of(job)[1].kill()
+    jobs.finish(job, status=1)
+    job = jobs.start(tmp_path, flags)
+    assert re.search(r"Step \d+ comes from the nodes' snapshots", jobs.read_until(job, "loss:"))
+    step = stop(job)
+    assert not any((tmp_path / "nvme").iterdir())
+    jobs.train(tmp_path / "never interrupted", f"{SMALL} --training.steps {step} --checkpoint.interval 0")
+    assert_same_end(tmp_path, tmp_path / "never interrupted", step)
