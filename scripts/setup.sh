@@ -29,13 +29,14 @@ compile() { .venv/bin/python -W ignore -m compileall -qq -x '/site-packages/.*/t
 # torch goes first and by version, or pip would settle on the newest release and download gigabytes twice.
 install torch==2.13.0
 compile .venv/lib/*/site-packages/{torch,sympy,networkx} &
+install --editable .
 if [[ $extra == dev ]]; then
+    # The tests must read tokenizers with the versions that a plain install gets, so no extra may change those.
+    mapfile -t plain < <(.venv/bin/python -m pip freeze | grep -E '^(tokenizers|transformers|fsspec)==')
     # s3fs allows few versions of botocore. Naming the matching boto3 spares pip a search through a hundred others.
-    install s3fs
+    install s3fs "${plain[@]}"
     botocore=$(.venv/bin/python -c 'import botocore; print(botocore.__version__)')
-    install "boto3<=$botocore" --editable ".[dev]"
-else
-    install --editable .
+    install "boto3<=$botocore" "${plain[@]}" --editable ".[dev]"
 fi
 wait
 compile -j 0 .venv/lib

@@ -25,9 +25,9 @@ def plan(
       stagewise plan train_configs/llama3_8b.toml
       stagewise plan train_configs/llama3_70b.toml --ranks 512 --model.flavor 405B
     """
-    from torchtitan.stagewise.parallel.estimate import estimate_job
-
     with errors_as_one_line(as_json):
+        from torchtitan.stagewise.parallel.estimate import estimate_job
+
         estimate = estimate_job(config, context.args, ranks)
     (print_json if as_json else show_estimate)(estimate)
 

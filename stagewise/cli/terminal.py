@@ -22,6 +22,13 @@ WRONG_USE = 2
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _PIPE_WIDTH = 100_000
+_OPTIONAL = {
+    "torchtitan": "the trainer, which the library alone lacks. "
+    "In an environment of its own, run `pip install .` at the root of a clone of Stagewise",
+    "huggingface_hub": "the Hub's client. Run `pip install huggingface_hub`",
+    "transformers": "transformers. Run `pip install 'transformers>=5.27,<6'`",
+    "peft": "peft. Run `pip install peft`",
+}
 
 
 def console(stderr: bool = False) -> Console:
@@ -88,7 +95,8 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 @contextlib.contextmanager
 def errors_as_one_line(as_json: bool) -> Iterator[None]:
     try:
-        yield
+        with _naming_what_to_install():
+            yield
     except BrokenPipeError:
         raise  # The reader of a pipe has seen enough, and typer ends quietly.
     except (errors.StagewiseError, OSError) as error:
@@ -97,6 +105,18 @@ def errors_as_one_line(as_json: bool) -> Iterator[None]:
             print_json({"error": type(error).__name__, "message": message})
         say(text("error:", "bold red"), message, stderr=True)
         raise typer.Exit(_exit_status(error)) from None
+
+
+@contextlib.contextmanager
+def _naming_what_to_install() -> Iterator[None]:
+    """The library can be installed without these."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _OPTIONAL:
+            raise
+        raise errors.ConfigError(f"this needs {_OPTIONAL[package]}.") from None
 
 
 def _exit_status(error: Exception) -> int:
