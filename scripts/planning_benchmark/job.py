@@ -57,7 +57,7 @@ def infos_of(rank: int, world_size: int, layout: Layout, with_values: bool = Tru
             if dim is not None:
                 full = math.ceil(sizes[dim] / count)
                 offsets[dim] += index * full
-                sizes[dim] = min(full, sizes[dim] - index * full)
+                sizes[dim] = max(0, min(full, sizes[dim] - index * full))
         box = shape, tuple(offsets), tuple(sizes)
         yield ShardInfo(name, Kind.PARAMETER, 0, torch.float32, *box)
         for slot, form in (("step", ((), (), ())), ("exp_avg", box), ("exp_avg_sq", box))[not with_values :]:
