@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -72,6 +72,24 @@ class TiedWeights:
         """This rank's parameters to leave out of a gradient norm, so that each tie counts once."""
         spare = [copy for ranks, copies in self._copies() for copy in copies[self._rank == ranks[0] :]]
         return [copy for copy in spare if isinstance(copy, nn.Parameter)]
+
+    def sum_and_clip(
+        self,
+        parameters: Sequence[nn.Parameter],
+        max_norm: float,
+        clip: Callable[[list[nn.Parameter], float], torch.Tensor],
+    ) -> torch.Tensor:
+        """Sum the gradients, then clip with a trainer's own ``clip(parameters, max_norm)``, counting each tie once."""
+        self.sum_gradients()
+        duplicates = self.duplicates()
+        spare = set(duplicates)
+        counted = [parameter for parameter in parameters if parameter not in spare]
+        if not counted:  # A stage with only a tied head still takes part in the sum over stages.
+            counted = [nn.Parameter(torch.zeros(1, device=duplicates[0].device if duplicates else None))]
+            counted[0].grad = torch.zeros_like(counted[0])
+        norm = clip(counted, max_norm)
+        nn.utils.clip_grads_with_norm_(duplicates, max_norm, norm)
+        return norm
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:

@@ -140,16 +140,8 @@ class StagewiseTrainer(Trainer):
 
     def _clip_grad_norm(self, parameters: list[nn.Parameter], max_norm: float, **options: Any) -> torch.Tensor:
         """Upstream's clipping, with each tied weight's gradients summed and counted once."""
-        self._ties.sum_gradients()
-        duplicates = self._ties.duplicates()
-        spare = set(duplicates)
-        counted = [parameter for parameter in parameters if parameter not in spare]
-        if not counted:  # A stage with only a tied head still takes part in the sum over stages.
-            counted = [nn.Parameter(torch.zeros(1, device=self.device))]
-            counted[0].grad = torch.zeros_like(counted[0])
-        norm = self._grad_norm = clip_grad_norm_(counted, max_norm, **options)
-        nn.utils.clip_grads_with_norm_(duplicates, max_norm, norm, options.get("foreach"))
-        return norm
+        self._grad_norm = self._ties.sum_and_clip(parameters, max_norm, partial(clip_grad_norm_, **options))
+        return self._grad_norm
 
     def _spec(self, config: JobConfig, model_args: BaseModelArgs) -> TrainSpec:
         """The model's train spec with our parts in it. A custom spec keeps its own data loader and tokenizer."""

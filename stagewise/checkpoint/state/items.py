@@ -63,6 +63,11 @@ class Item(NamedTuple):
     subclass_elsewhere: type | None = None
     """For a plain shard, the tensor subclass that other ranks' shards of the same tensor may be."""
 
+    def as_dtype(self, dtype: torch.dtype) -> "Item":
+        """The item with its value cast, if that is a floating-point tensor."""
+        floating = isinstance(self.value, torch.Tensor) and self.value.is_floating_point()
+        return self._replace(value=self.value.detach().to(dtype)) if floating else self
+
 
 class ModelKey(NamedTuple):
     """One key of a model part's ``state_dict()``."""

@@ -199,7 +199,7 @@ class JobCheckpoints:
 
         def weights() -> list[Item]:
             items = collect(self._trainer.model_parts, None, None, None, self._ranks.rank)
-            return [_as_dtype(item, dtype) for item in items] if converted else items
+            return [item.as_dtype(dtype) for item in items] if converted else items
 
         self._checkpointer.save_items(step, weights, self._trainer.details, metrics=metrics)
         self._checkpointer.wait()
@@ -225,8 +225,3 @@ class JobCheckpoints:
 def _details_of_transformers(name_or_folder: PathLike) -> dict[str, Any]:
     model_args = TransformersArgs.from_folder(str(model_folder(name_or_folder, weights=False)))
     return {"model": model_record(TRANSFORMERS, PRETRAINED, model_args)}
-
-
-def _as_dtype(item: Item, dtype: torch.dtype) -> Item:
-    floating = isinstance(item.value, torch.Tensor) and item.value.is_floating_point()
-    return item._replace(value=item.value.detach().to(dtype)) if floating else item
