@@ -1,0 +1,76 @@
+#!/usr/bin/env bash
+# Tries Stagewise in new environments, as users install it. Each takes several GB, in the temporary folder.
+# Usage: scripts/test_versions.sh [CASE...]     By default all of these:
+#   2.11, 2.16    the library alone on that torch: what its install adds, the README's loop, and its tests
+#   torchtitan    the plug-in on torchtitan 0.4.0
+#   plain         the trainer from a wheel and from a git URL, with no extra, on a tokenizer.json
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+"${PYTHON:-python3}" -m venv "$work/tools"
+"$work/tools/bin/pip" install --quiet uv build
+model=HuggingFaceTB/SmolLM2-135M-Instruct
+
+add() { "$work/tools/bin/uv" pip install --quiet --python "$work/env" "$@"; }
+installed() { "$work/tools/bin/uv" pip freeze --quiet --python "$work/env" | sort; }
+python() { "$work/env/bin/python" "$@"; }
+torchrun() { python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 "$@"; }
+
+new_environment() {
+    rm -rf "$work/env" "$work/job"
+    "${PYTHON:-python3}" -m venv "$work/env"
+    mkdir "$work/job"
+    cd "$work/job" # Outside the checkout, so that only what was installed is found.
+}
+
+library() {
+    add "torch==$1.*"
+    installed >before
+    python -m pip install --quiet "$root/stagewise"
+    installed >after
+    changed=$(comm -23 before after) added=$(comm -13 before after | wc -l)
+    echo "torch $1: the library adds $added packages, and changes ${changed:-none}."
+    [[ -z $changed ]] && ((added <= 15))
+    "$work/env/bin/stagewise" plan "$root/train_configs/debug_model.toml" 2>refusal || true
+    grep 'needs the trainer' refusal
+
+    add "transformers>=5.27,<6" peft pytest pytest-timeout pytest-xdist hypothesis s3fs
+    torchrun "$root/examples/finetune_pretrained.py"
+    "$work/env/bin/stagewise" verify outputs/steps
+    cp -r "$root/tests" "$root/scripts" "$root/docs" "$root/examples" "$root/pyproject.toml" .
+    python -m pytest --quiet --numprocesses 2 --dist loadfile -m "not needs_more" \
+        tests/unit/{checkpoint,reliability,pipeline,huggingface,tools} tests/integration/checkpoint
+}
+
+plug_in() {
+    add "torch==2.16.*" torchtitan==0.4.0 "tokenizers<1" pytest pytest-timeout hypothesis "$root/stagewise"
+    cp -r "$root/tests" .
+    python -m pytest --quiet tests/versions
+}
+
+plain() {
+    git clone --quiet "$root" clone
+    "$work/tools/bin/python" -m build --wheel --outdir . clone >/dev/null
+    rm -rf clone
+    python -m pip install --quiet torch==2.13.0
+    for source in ./*.whl "git+file://$root"; do
+        python -m pip install --quiet "$source"
+        torchrun -m torchtitan.stagewise.train --model.hf_assets_path $model --training.steps 2 2>&1 | tee log
+        grep -q 'Training completed at step 2' log
+        python -m pip uninstall --quiet --yes torchtitan-stagewise
+        rm -r outputs
+    done
+}
+
+(($#)) || set -- 2.11 2.16 torchtitan plain
+for case in "$@"; do
+    new_environment
+    case $case in
+    2.*) library "$case" ;;
+    torchtitan) plug_in ;;
+    plain) plain ;;
+    *) echo "There is no case '$case'. Use a version of torch, torchtitan or plain." >&2 && exit 2 ;;
+    esac
+    echo "Passed: $case"
+done
