@@ -39,7 +39,7 @@ library() {
     torchrun "$root/examples/finetune_pretrained.py"
     "$work/env/bin/stagewise" verify outputs/steps
     cp -r "$root/tests" "$root/scripts" "$root/docs" "$root/examples" "$root/pyproject.toml" .
-    python -m pytest --quiet --numprocesses 2 --dist loadfile -m "not needs_more" \
+    python -m pytest --quiet --numprocesses 2 --dist loadfile \
         tests/unit/{checkpoint,reliability,pipeline,huggingface,tools} tests/integration/checkpoint
 }
 

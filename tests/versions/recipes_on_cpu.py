@@ -30,7 +30,7 @@ class Cpu:
         return lambda *_: (answers | {"get_device_properties": SimpleNamespace(total_memory=1 << 34)}).get(name)
 
 
-def attend(_, q_THK, k_THK, v_THV, *, scale=None, **__):
+def attend(self, q_THK, k_THK, v_THV, *, scale=None, **kwargs):
     heads_first = (tensor.transpose(0, 1) for tensor in (q_THK, k_THK, v_THV))
     return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale).transpose(0, 1)
 
