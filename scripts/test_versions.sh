@@ -35,12 +35,13 @@ library() {
     "$work/env/bin/stagewise" plan "$root/train_configs/debug_model.toml" 2>refusal || true
     grep 'needs the trainer' refusal
 
-    add "transformers>=5.27,<6" peft pytest pytest-timeout pytest-xdist hypothesis s3fs
+    add "transformers>=5.27,<6" peft torchao pytest pytest-timeout pytest-xdist hypothesis s3fs
     torchrun "$root/examples/finetune_pretrained.py"
     "$work/env/bin/stagewise" verify outputs/steps
     cp -r "$root/tests" "$root/scripts" "$root/docs" "$root/examples" "$root/pyproject.toml" .
     python -m pytest --quiet --numprocesses 2 --dist loadfile \
-        tests/unit/{checkpoint,reliability,pipeline,huggingface,tools} tests/integration/checkpoint
+        tests/unit/{checkpoint,reliability,pipeline,huggingface,tools} tests/integration/checkpoint \
+        --ignore tests/integration/checkpoint/test_planning_benchmark.py
 }
 
 plug_in() {

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 from torch.overrides import _get_current_function_mode as current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
@@ -72,6 +72,14 @@ def with_module_versions(state: dict[str, Any], module: nn.Module) -> OrderedDic
 def has_state_dict_hooks(optimizer: Optimizer) -> bool:
     """Whether a hook may add to the optimizer's ``state_dict()``."""
     return bool(vars(optimizer).get("_optimizer_state_dict_post_hooks"))
+
+
+def state_before_first_step(optimizer: Optimizer, parameter: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
+    """It is empty, but for Adagrad: in torch 2.11 only its constructor builds state."""
+    if not isinstance(optimizer, Adagrad):
+        return {}
+    start = optimizer.defaults["initial_accumulator_value"]
+    return Adagrad([parameter], initial_accumulator_value=start, fused=group["fused"]).state[parameter]
 
 
 def is_pending_collective(tensor: object) -> bool:

@@ -121,7 +121,9 @@ class OptimizerRestore:
                     else:
                         state[slot] = _tensor_for(entries[name], weight, slot, live.get(slot), parameter, group)
                         tensors.append((name, sharded_like(parameter, state[slot])))
-                self._states.append((holder, parameter, state))
+                self._states.append(
+                    (holder, parameter, state or _torch.state_before_first_step(holder, parameter, group))
+                )
             self._new_settings.append((holder, group, self._group_settings([source for _, source in members])))
         return tensors
 

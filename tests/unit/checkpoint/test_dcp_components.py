@@ -59,7 +59,8 @@ def test_each_works_with_the_other_and_with_dcps_own(tmp_path, writer, reader):
 
 def test_the_metadata_and_the_nesting_are_those_of_stock_dcp(tmp_path):
     ours = dcp.save(state(1), storage_writer=AtomicStorageWriter(tmp_path / "ours"))
-    stock = dcp.save(state(1), checkpoint_id=tmp_path / "stock")
+    dcp.save(state(1), checkpoint_id=tmp_path / "stock")
+    stock = dcp.FileSystemReader(tmp_path / "stock").read_metadata()
     read = VerifiedStorageReader(tmp_path / "ours").read_metadata()
     assert read.state_dict_metadata == stock.state_dict_metadata
     assert read.planner_data == stock.planner_data
@@ -85,7 +86,7 @@ def test_a_planner_that_caches_its_plan_gets_each_save_committed(tmp_path, folde
         assert_tidy(tmp_path / folder)
 
 
-def test_a_flipped_bit_is_refused_in_every_part_of_every_file(tmp_path):
+def test_a_flipped_bit_is_refused_in_every_part_of_every_file(tmp_path, caplog):
     dcp.save(state(1), storage_writer=AtomicStorageWriter(tmp_path))
     index = VerifiedStorageReader(tmp_path).read_metadata().storage_data
     (empty,) = [place for key, place in index.items() if key.fqn == "model.empty"]
@@ -95,7 +96,9 @@ def test_a_flipped_bit_is_refused_in_every_part_of_every_file(tmp_path):
             if path.suffix == ".distcp" and 0 <= byte - empty.offset < empty.length:
                 continue  # Nothing is read for a tensor without elements.
             path.write_bytes(flipped(raw, 8 * byte))
-            assert "checksum" in failure_of(lambda: loaded(VerifiedStorageReader(tmp_path))), (path.name, byte)
+            caplog.clear()  # torch 2.11 drops the reason why metadata could not be read, so it is logged too.
+            failure = failure_of(lambda: loaded(VerifiedStorageReader(tmp_path)))
+            assert "checksum" in failure + caplog.text, (path.name, byte)
         path.write_bytes(raw)
 
 

@@ -14,6 +14,7 @@ from tests.unit.pipeline.test_running import TwoStacks, WithPositions
 
 
 def test_llama3_8b_splits_into_halves_that_keep_their_layer_numbers():
+    pytest.importorskip("torchtitan.models")  # The library's tests also run where it is installed alone.
     from torchtitan.models.llama3 import Transformer, llama3_args
 
     with torch.device("meta"):

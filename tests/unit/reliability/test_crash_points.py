@@ -50,7 +50,8 @@ def changes(outcomes):
 def relaunch(scheme, folder):
     resumed = Run([0]).resume(f"{scheme}{folder}")
     for step_folder in folder.glob("step-*"):
-        assert_tidy(step_folder)
+        if not (step_folder / ".set-aside").exists():
+            assert_tidy(step_folder)
     return resumed
 
 
@@ -102,7 +103,18 @@ def test_a_kill_while_a_damaged_step_is_set_aside_loses_none_of_its_files(tmp_pa
     for state in crash_states(folder, lambda: Run([0]).resume(f"{scheme}{folder}")):
         assert relaunch(scheme, state) == (1, 1)
         assert files <= set(tree(state).values())
-        assert not (state / "step-2").exists()
+        assert not (state / "step-2").exists() or (state / "step-2" / ".set-aside").exists()
+
+
+def test_nor_does_one_while_a_marked_step_makes_room_for_a_save(tmp_path):
+    folder = tmp_path / "run"
+    Run([0]).save_steps(f"local://{folder}", 1, 2)
+    files = set(tree(folder / "step-2").values())
+    Run([0]).resume(f"local://{folder}", 1)
+    for state in crash_states(folder, lambda: Run([0]).save_steps(f"local://{folder}", 2)):
+        Run([0]).save_steps(f"local://{state}", 2)
+        assert set(tree(state / "step_2.abandoned").values()) == files
+        assert relaunch("local://", state) == (2, 2)
 
 
 @pytest.mark.parametrize("step", [1, 2], ids=["overwrite", "new step"])

@@ -37,7 +37,7 @@ def test_no_secret_of_the_url_reaches_a_file_a_report_or_the_log(url, tmp_path, 
         damage(tmp_path / "step-2", "data", "flip")
         reports.append(checkpointer.resume())
         claim = (tmp_path / ".stagewise-claim").read_text()
-    assert f"vault://host{tmp_path}/step_2.damaged" in caplog.text
+    assert f"vault://host{tmp_path}/step-2 is marked" in caplog.text
     assert SECRET not in f"{reports}{caplog.text}{tree(tmp_path)}{claim}"
 
 
