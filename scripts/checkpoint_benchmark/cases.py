@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
@@ -20,6 +21,9 @@ from checkpoint_benchmark.workload import Workload, fully_sharded, two_stages
 T = TypeVar("T")
 Background = tuple[Callable[[int], object], Callable[[], object], Callable[[], object]]
 """Start a save; wait until the weights may change; wait until it is on disk."""
+
+_STEPS_BESIDE_A_SAVE = 4
+"""Enough for any contender's save to end."""
 
 
 def save_and_load(results: Results, folder: Path, gigabytes: float, rounds: int) -> None:
@@ -59,7 +63,10 @@ def frozen(results: Results, folder: Path, gigabytes: float, rounds: int) -> Non
 
 
 def background(results: Results, folder: Path, gigabytes: float, rounds: int) -> None:
-    """One contender has buffers at a time, so each turn has a save that allocates them and one that is timed."""
+    """One contender has buffers at a time, so each turn has a save that allocates them and one that is timed.
+
+    What a save adds is the time of the steps beside it and of any wait for its end, less that of as many steps alone.
+    """
     work = two_stages(gigabytes)
     contenders = {
         "Stagewise": lambda: _our_saves(folder / "run", work),
@@ -70,20 +77,34 @@ def background(results: Results, folder: Path, gigabytes: float, rounds: int) ->
     for name in _turns(results, list(contenders), rounds):
         before = start_watching_memory()
         with contenders[name]() as (start, wait_for_copy, finish):
-            for step in (1, 2):
-                remove(folder / "run" / f"step-{step - 1}")
-                began = time.perf_counter()
-                start(step)
-                blocked = time.perf_counter() - began + _train_step(work, wait_for_copy)
-                slowed = time.perf_counter() - began
-                finish()
-            extra = peak_memory() - before
+            start(1)
+            wait_for_copy()
+            finish()
+            remove(folder / "run" / "step-1")
+            alone = _steps_alone(work)
+            began = time.perf_counter()
+            start(2)
+            blocked = time.perf_counter() - began + _train_step(work, wait_for_copy)
+            slowed = time.perf_counter() - began
+            for _ in range(_STEPS_BESIDE_A_SAVE - 1):
+                _train_step(work, lambda: None)
+            finish()
+            beside, extra = time.perf_counter() - began, peak_memory() - before
         results.add("training blocked by a background save", name, blocked, extra)
         results.add("a training step beside a background save", name, slowed, extra)
+        results.add("training time that a background save adds", name, beside - alone, extra)
+        results.add("a training step beside a background save", "no save", alone / _STEPS_BESIDE_A_SAVE, 0)
         remove(folder / "run")
         gc.collect()
-        if name == "Stagewise":
-            results.time("a training step beside a background save", "no save", _train_step, work, lambda: None)
+
+
+def _steps_alone(work: Workload) -> float:
+    began = time.perf_counter()
+    for _ in range(_STEPS_BESIDE_A_SAVE):
+        _train_step(work, lambda: None)
+    slowest = torch.tensor(time.perf_counter() - began)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return slowest.item()
 
 
 def _train_step(work: Workload, wait_for_copy: Callable[[], object]) -> float:

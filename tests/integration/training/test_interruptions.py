@@ -141,7 +141,7 @@ def test_a_killed_job_goes_on_from_its_last_snapshot_as_if_never_stopped(tmp_pat
     job = jobs.start(tmp_path, flags)
     jobs.read_until(job, "Took a snapshot of step 4")
     ranks_of(job)[1].kill()
-    jobs.finish(job, status=1)
+    jobs.finish(job, status=128 + signal.SIGKILL)
     job = jobs.start(tmp_path, flags)
     assert re.search(r"Step \d+ comes from the nodes' snapshots", jobs.read_until(job, "loss:"))
     step = stop(job)
