@@ -1,6 +1,5 @@
 """A background save's private copy of the tensors, in one block of host memory that is kept between saves."""
 
-import mmap
 import os
 import weakref
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from stagewise.checkpoint.state.shards import LocalShard, ShardInfo
+from stagewise.checkpoint.storage.direct_io import huge_pages
 from stagewise.errors import StagewiseError
 from stagewise.names import format_bytes
 
@@ -68,7 +68,7 @@ class _Arena:
             self.memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             return
         try:
-            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            pages = huge_pages(size)
         except OSError as error:
             raise _no_memory(size, str(error)) from error
         self.memory = torch.frombuffer(pages, dtype=torch.uint8)

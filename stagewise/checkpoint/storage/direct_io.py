@@ -1,5 +1,6 @@
 """Writing past the page cache, which would cost a background save more CPU time than all its other work."""
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -14,6 +15,14 @@ _ALIGNMENT = 4096
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
+def huge_pages(size: int) -> mmap.mmap:
+    """Aligned memory, in huge pages where the kernel gives them: those are copied faster, and are fewer for a disk."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError, AttributeError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
 class DirectSink:
     """``O_DIRECT`` takes only whole, aligned pages, so the data passes through a buffer that the processor caches.
 
@@ -22,7 +31,7 @@ class DirectSink:
 
     def __init__(self, descriptor: int, write_all: Callable[[memoryview], None]) -> None:
         self._descriptor, self._write_all = descriptor, write_all
-        self._buffer = memoryview(mmap.mmap(-1, _BUFFER_BYTES))
+        self._buffer = memoryview(huge_pages(_BUFFER_BYTES))
         self._address = np.frombuffer(self._buffer, np.uint8).ctypes.data
         self._filled = 0
         self._is_direct = self._set_direct(True)
