@@ -61,3 +61,25 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
       - run: .venv/bin/python scripts/sweep_transformers.py | tee -a "$GITHUB_STEP_SUMMARY"
+
+  random-kills-with-snapshots:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: .venv/bin/python scripts/soak_snapshots.py --kills 200 | tee -a "$GITHUB_STEP_SUMMARY"
+
+  other-versions:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        case: ["2.11", "2.16", torchtitan, plain]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: scripts/test_versions.sh ${{ matrix.case }}

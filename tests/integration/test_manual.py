@@ -10,9 +10,12 @@ from glob import glob
 from pydoc_data.topics import topics
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from stagewise.cli import main
 from tests.integration.training import jobs
+from tests.tiny_causal_lms import save_tiny
 
 PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
 
@@ -31,9 +34,15 @@ def follow(page, folder):
     return done.stdout
 
 
-def test_the_readme_trains_resumes_and_inspects_and_the_commands_page_works_on_that_run(tmp_path, monkeypatch):
+def test_the_readme_trains_resumes_and_exports_and_the_commands_page_works_on_that_run(tmp_path, monkeypatch):
+    # A folder of the same name wins over the Hub. The real model's steps take 1.6 GB each.
+    source = save_tiny(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct", "llama", tie_word_embeddings=True)
     output = follow("README.md", tmp_path)
-    assert "saved as PP=2, resumed as PP=3" in output and re.search(r"degrees +pp 3", output)
+    assert "saved as PP=2, resumed as PP=3" in output and "Training completed at step 20" in output
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "my-smollm2")
+    trained = jobs.read_checkpoint(tmp_path / "outputs/transformers_smollm2_135m/checkpoint/step-22")
+    for name, weight in exported.state_dict().items():
+        assert torch.equal(weight, trained[name]) and not torch.equal(weight, source.state_dict()[name])
     monkeypatch.chdir(tmp_path)
     for line in commands("docs/commands.md").splitlines():
         with pytest.raises(SystemExit) as stopped:
@@ -56,6 +65,11 @@ def test_a_pages_commands_run_as_written(page, expected, tmp_path):
     lines = "".join(json.dumps({"content": text}) + "\n" for text in list(topics.values())[:10])
     (tmp_path / "corpus" / "part.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     assert expected in follow(f"docs/{page}.md", tmp_path)
+
+
+def test_the_readmes_loop_is_the_example_that_its_own_test_runs():
+    example = (jobs.ROOT / "examples" / "finetune_pretrained.py").read_text()
+    assert f"```python\n{example}```" in PAGES[0].read_text()
 
 
 def test_every_page_with_commands_is_run_and_every_link_leads_somewhere():
