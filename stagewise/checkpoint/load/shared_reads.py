@@ -17,6 +17,8 @@ from stagewise.checkpoint.format.index import STATE_PREFIX
 
 _MESSAGE_BYTES = 16 << 20
 _ALIGNMENT = 16
+_LARGEST_RING = 128
+"""A message takes a hop for each rank, and step counts are needed by every rank of the job."""
 
 
 def read_together(collectives: Collectives, chunks: ChunkReader, reads: Sequence[BoxRead]) -> None:
@@ -57,12 +59,16 @@ def _digest(kind: tuple[bool, ...], reads: Sequence[BoxRead]) -> bytes:
 
 
 def _rings(digests: Sequence[Sequence[bytes]]) -> list[dict[bytes, list[int]]]:
-    """For each rank, and each of its digests, all ranks that have it."""
-    ranks: dict[bytes, list[int]] = {}
+    """For each rank, and each of its digests, the ranks with which it shares those reads."""
+    open_rings: dict[bytes, list[int]] = {}
+    rings: list[dict[bytes, list[int]]] = [{} for _ in digests]
     for rank, own in enumerate(digests):
         for digest in own:
-            ranks.setdefault(digest, []).append(rank)
-    return [{digest: ranks[digest] for digest in own} for own in digests]
+            if digest not in open_rings or len(open_rings[digest]) == _LARGEST_RING:
+                open_rings[digest] = []
+            open_rings[digest].append(rank)
+            rings[rank][digest] = open_rings[digest]
+    return rings
 
 
 def _pass_round(
