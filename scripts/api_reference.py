@@ -73,7 +73,9 @@ def exports(module: str) -> list[str]:
 
 def public_modules() -> list[str]:
     parts = [f"stagewise.{path.stem}" for path in sorted((ROOT / "stagewise").glob("[!_.]*"))]
-    parts += [f"stagewise.integrations.{path.stem}" for path in sorted((ROOT / "stagewise/integrations").glob("[!_.]*"))]
+    parts += [
+        f"stagewise.integrations.{path.stem}" for path in sorted((ROOT / "stagewise/integrations").glob("[!_.]*"))
+    ]
     return ["stagewise", *(part for part in parts if source_file(part).exists() and exports(part))]
 
 

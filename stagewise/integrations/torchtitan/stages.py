@@ -18,7 +18,7 @@ class NameKeepingSplit:
 
     def __init__(self) -> None:
         self.layout: Layout | None = None
-        self._build_stages = upstream._pipeline_module_split
+        self._build_stages = upstream._pipeline_module_split  # type: ignore[attr-defined]  # mypy sees 0.2.2.
 
     @contextlib.contextmanager
     def in_place_of_upstreams(self) -> Iterator[None]:
