@@ -29,7 +29,7 @@ PHASES = {
     "marker": ((LocalStore, "put", lambda _, name, __: name == commit.MARKER), False),
     "before data": ((AtomicStorageWriter, "write_data"), False),
     "amid data": ((DataFile, "add_tensor", lambda file, *_: file.length > 0), False),
-    "index": ((LocalStore, "create", lambda _, name: name.startswith("__index.")), False),
+    "index": ((LocalStore, "create", lambda _, name, *__: name.startswith("__index.")), False),
     "metadata": ((LocalStore, "put", lambda _, name, __: name == commit.METADATA), False),
     "manifest": ((os, "replace", lambda _, target: target.name == commit.MANIFEST), False),
     "clearing up": ((LocalStore, "delete"), True),

@@ -114,9 +114,10 @@ def resume(folder, layers, nodes, width=8):
 
 
 def test_another_layout_takes_the_snapshot_if_it_can_get_every_shard_and_else_the_shared_step(ranks, tmp_path):
-    ranks(4).run(take_snapshot, tmp_path, [[0], [1], [2], [3]], (0, 1, 2, 3))
-    assert ranks(2).run(resume, tmp_path, [[0, 3], [1, 2]], (0, 2)) == [(2, 2)] * 2
-    assert ranks(2).run(resume, tmp_path, [[0, 3], [1, 2]], (0, 1)) == [(1, 1)] * 2
+    for nodes_left, step in (((0, 2), 2), ((0, 1), 1)):  # Each node has a copy of the files of the one before it.
+        folder = tmp_path / str(step)
+        ranks(4).run(take_snapshot, folder, [[0], [1], [2], [3]], (0, 1, 2, 3))
+        assert ranks(2).run(resume, folder, [[0, 3], [1, 2]], nodes_left) == [(step, step)] * 2
 
 
 def test_what_replicas_on_other_nodes_hold_is_not_sent(ranks, tmp_path):
