@@ -8,11 +8,13 @@ docs/snapshots.md has the method.
 
 import argparse
 import contextlib
+import itertools
 import os
 import random
 import re
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -55,23 +57,22 @@ def _kill(launcher: int) -> None:
             each.kill()
 
 
-def seconds_per_step(seconds: float) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        steps = launch(Path(folder), "--checkpoint.interval 0", time.monotonic() + seconds).steps[3:]
-    return (steps[-1][1] - steps[0][1]) / (len(steps) - 1)
-
-
-def measure(name: str, flags: str, lifetimes: list[float], step_seconds: float) -> None:
+def measure(name: str, flags: str, lifetimes: list[float]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         launches = []
         for number, lifetime in enumerate(lifetimes):
             launches.append(launch(Path(folder), flags, time.monotonic() + lifetime))
             shutil.rmtree(Path(folder, "local", str(number % 2)), ignore_errors=True)  # That node is replaced.
     done = [step for each in launches for step, _ in each.steps]
+    # Few steps fall beside a save's work, and a machine's speed drifts, so each run gives its own time for a step.
+    step_seconds = statistics.median(b[1] - a[1] for each in launches for a, b in itertools.pairwise(each.steps))
     starting = sum(each.steps[0][1] - each.started - step_seconds for each in launches if each.steps)
     useful, redone, total = done[-1] * step_seconds, (len(done) - done[-1]) * step_seconds, sum(lifetimes)
     shares = useful, redone, starting, total - useful - redone - starting
-    print(f"| {name} | " + " | ".join(f"{seconds / total:.0%}" for seconds in shares) + " |", flush=True)
+    print(
+        f"| {name} | {step_seconds:.2f} s | " + " | ".join(f"{seconds / total:.0%}" for seconds in shares) + " |",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -85,16 +86,15 @@ def main() -> None:
     chance = random.Random(options.seed)
     weights = [chance.uniform(0.5, 1.5) for _ in range(options.kills + 1)]
     lifetimes = [options.seconds * weight / sum(weights) for weight in weights]
-    step_seconds = seconds_per_step(25)
-    print(f"A step takes {step_seconds:.3f} s alone. Launches live {', '.join(f'{s:.0f}' for s in lifetimes)} s.\n")
-    print("| Saver | Useful | Steps done again | Starting | Slowed by saves |\n" + "|---" * 5 + "|")
+    print(f"Launches live {', '.join(f'{s:.0f}' for s in lifetimes)} s.\n")
+    print("| Saver | A step | Useful | Steps done again | Starting | Saves and the rest |\n" + "|---" * 6 + "|")
     local, shared = options.intervals
     ours = f"--checkpoint.interval {shared} --checkpoint.local_folder local --checkpoint.local_interval {local}"
     name = f"Stagewise: a snapshot every {local} steps, a save every {shared}"
-    measure(name, f"{ours} --experimental.custom_import goodput_benchmark.slow_store", lifetimes, step_seconds)
+    measure(name, f"{ours} --experimental.custom_import goodput_benchmark.slow_store", lifetimes)
     for interval in options.stock_intervals:
         stock = f"--checkpoint.interval {interval} --experimental.custom_import goodput_benchmark.stock"
-        measure(f"Stock DCP: `async_save` every {interval} steps", stock, lifetimes, step_seconds)
+        measure(f"Stock DCP: `async_save` every {interval} steps", stock, lifetimes)
 
 
 if __name__ == "__main__":
