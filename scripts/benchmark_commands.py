@@ -68,13 +68,13 @@ def write_input(folder: Path, sizes: dict[str, int], layers: int) -> None:
         dcp.save(state, storage_writer=writer, no_dist=True)
 
 
-def run(*arguments: object, status: int = 0, program: tuple[str, str] = ("-m", "stagewise")) -> Measure:
+def run(*arguments: object, program: tuple[str, str] = ("-m", "stagewise")) -> Measure:
     started = time.monotonic()
     command = [sys.executable, *program, *map(str, arguments), "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         output = process.stdout.read()
         _, ended, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(ended) != status:
+    if os.waitstatus_to_exitcode(ended):
         sys.exit(f"{' '.join(command)} failed:\n{output.decode()}")
     cpu_seconds = usage.ru_utime + usage.ru_stime
     return Measure(
@@ -104,7 +104,7 @@ def measure_all(folder: Path, sizes: dict[str, int], layers: int) -> Iterator[tu
     stock, ours, model = folder / "stock", folder / "ours", folder / "model"
     yield "inspect, stock DCP", run("inspect", stock)
     warm(stock)
-    yield "verify, stock DCP", run("verify", stock, status=1)  # The prefixes are a finding.
+    yield "verify, stock DCP", run("verify", stock)
     yield "diff, stock DCP", run("diff", stock, stock)
     yield "repair", run("repair", stock, ours)
     shutil.rmtree(stock)
