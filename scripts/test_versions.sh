@@ -10,7 +10,6 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 "${PYTHON:-python3}" -m venv "$work/tools"
 "$work/tools/bin/pip" install --quiet uv build
-model=HuggingFaceTB/SmolLM2-135M-Instruct
 
 add() { "$work/tools/bin/uv" pip install --quiet --python "$work/env" "$@"; }
 installed() { "$work/tools/bin/uv" pip freeze --quiet --python "$work/env" | sort; }
@@ -57,7 +56,8 @@ plain() {
     python -m pip install --quiet torch==2.13.0
     for source in ./*.whl "git+file://$root"; do
         python -m pip install --quiet "$source"
-        torchrun -m torchtitan.stagewise.train --model.hf_assets_path $model --training.steps 2 2>&1 | tee log
+        torchrun -m torchtitan.stagewise.train --job.config_file "$root/train_configs/smollm2_135m.toml" \
+            --training.steps 2 2>&1 | tee log
         grep -q 'Training completed at step 2' log
         python -m pip uninstall --quiet --yes torchtitan-stagewise
         rm -r outputs
