@@ -65,3 +65,8 @@ def test_transformers_reads_the_same_tokens_from_the_files_that_an_export_copies
     text = "Größe 12345, 日本語.\n    def f(x): pass"
     assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
     assert (ours.bos_id, ours.eos_id, ours.get_vocab_size()) == (theirs.bos_token_id, theirs.eos_token_id, len(theirs))
+
+
+def test_the_launcher_leaves_transformers_to_the_jobs_that_use_it():
+    program = "import sys, torchtitan.stagewise.launch.agent; print('transformers.modeling_utils' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torchtitan.config import TORCH_DTYPE_MAP
 
-from stagewise import Checkpointer, ConfigError, KeepBest, LoadReport, SaveSchedule, load, load_pretrained
+from stagewise import Checkpointer, ConfigError, KeepBest, LoadReport, SaveSchedule, load
 from stagewise.checkpoint import Collectives, Item, PathLike, collect
 from stagewise.huggingface import CONFIG_FILE, model_folder, model_folder_on_all_ranks
 from stagewise.names import printable
@@ -173,6 +173,8 @@ class JobCheckpoints:
     def _load_from_hf(self, source: str) -> None:
         trainer = self._trainer
         if isinstance(trainer.model_args, TransformersArgs):
+            from stagewise import load_pretrained  # It imports transformers, which would delay every other job.
+
             load_pretrained(source, model=trainer.model_parts, layout=trainer.layout, process_group=self._ranks.group)
             read_details = _details_of_transformers
         else:
