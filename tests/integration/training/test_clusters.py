@@ -53,3 +53,9 @@ def test_a_waiting_node_can_be_cancelled(tmp_path, port):
     jobs.read_until(node, "Waiting up to")
     node.terminate()
     assert "Traceback" not in jobs.finish(node, status=128 + signal.SIGTERM, timeout=50)
+
+
+def test_a_stop_signal_is_not_lost_in_code_that_catches_every_exception(tmp_path, port):
+    stop = "--experimental.custom_import tests.integration.training.stopped_while_logging"
+    node = start_node(tmp_path, port, f"{stop} --comm.join_timeout_seconds 20", first=False)
+    assert "Traceback" not in jobs.finish(node, status=128 + signal.SIGTERM)

@@ -125,7 +125,9 @@ def _pass_on(received: list[int], number: int, frame: object) -> None:
     received.append(number)
     ranks = psutil.Process().children()
     if not ranks:
-        raise SignalException("stopped before any rank had started", signal.Signals(number))
+        # Nothing needs cleaning up. An Exception would be lost if the interrupted code catches all, as logging does,
+        # and any other kind would have torchrun close the rendezvous for good.
+        os._exit(128 + number)
     for rank in ranks:
         with contextlib.suppress(psutil.NoSuchProcess):
             rank.send_signal(number)
