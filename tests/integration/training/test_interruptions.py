@@ -148,3 +148,15 @@ def test_a_killed_job_goes_on_from_its_last_snapshot_as_if_never_stopped(tmp_pat
     assert not any((tmp_path / "nvme").iterdir())
     jobs.train(tmp_path / "never interrupted", f"{SMALL} --training.steps {step} --checkpoint.interval 0")
     assert_same_end(tmp_path, tmp_path / "never interrupted", step)
+
+
+def test_a_killed_rank_is_named_though_its_peer_has_failed_before_the_launcher_looks(tmp_path):
+    job = jobs.start(tmp_path, ENDLESS, PET_MONITOR_INTERVAL=2)
+    jobs.read_until(job, "loss:")
+    ranks = ranks_of(job)
+    job.send_signal(signal.SIGSTOP)
+    ranks[1].kill()
+    while any(rank.status() != psutil.STATUS_ZOMBIE for rank in ranks):
+        time.sleep(0.05)
+    job.send_signal(signal.SIGCONT)
+    assert "Rank 1 was ended by SIGKILL" in jobs.finish(job, status=128 + signal.SIGKILL)

@@ -41,6 +41,8 @@ from tests.ranks import RankPool
 from torchtitan.stagewise import patches
 from torchtitan.stagewise.patches.restarts import fresh_store
 
+OWN_PID = "$$$$"  # torchrun treats arguments as templates, and hands the shell $$.
+
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs a machine with no GPU")
 def test_upstream_still_picks_cuda_on_a_machine_without_one():
@@ -78,12 +80,28 @@ def test_torchruns_agent_still_restarts_a_rank_that_a_stop_signal_ended(tmp_path
         settings = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
         config = LaunchConfig(1, 1, 1, DefaultLogsSpecs(str(tmp_path)), run_id=log.name, max_restarts=1, **settings)
         with ThreadPoolExecutor() as pool:  # Outside the main thread, the agent leaves the signal handlers alone.
-            error = pool.submit(elastic_launch(config, "sh"), "-c", f"echo >> '{log}'; kill $$").exception()
+            error = pool.submit(elastic_launch(config, "sh"), "-c", f"echo >> '{log}'; kill {OWN_PID}").exception()
         return type(error), len(log.read_text())
 
     assert starts_of_a_rank(tmp_path / "upstream") == (ChildFailedError, 2)
     with patches.no_restart_after([signal.SIGTERM]):
         assert starts_of_a_rank(tmp_path / "patched") == (SignalException, 1)
+
+
+def test_torchruns_agent_still_names_the_peer_of_a_killed_rank(tmp_path):
+    def first_failure():
+        settings = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+        logs = DefaultLogsSpecs(str(tmp_path))
+        config = LaunchConfig(1, 1, 2, logs, run_id="job", max_restarts=0, monitor_interval=2, **settings)
+        script = f"[ $RANK = 1 ] && kill -9 {OWN_PID}; exit 1"
+        with ThreadPoolExecutor() as pool:
+            error = pool.submit(elastic_launch(config, "sh"), "-c", script).exception()
+        rank, failure = error.get_first_failure()
+        return rank, failure.exitcode
+
+    assert first_failure() == (0, 1)
+    with patches.reporting_killed_ranks():
+        assert first_failure() == (1, -signal.SIGKILL)
 
 
 def train_upstreams_trainer_with_our_parts(folder):

@@ -93,7 +93,11 @@ def _start_ranks(agent: Namespace, job: JobConfig, local_ranks: int, nodes: int)
         # torchrun would kill the ranks 30 s after passing a signal on, however long their save takes.
         signal.signal(number, partial(_pass_on, stop_signals))
     config, command, arguments = torchrun.config_from_args(agent)
-    with joining_nodes(config, job.comm.join_timeout_seconds), patches.no_restart_after(stop_signals):
+    with (
+        joining_nodes(config, job.comm.join_timeout_seconds),
+        patches.no_restart_after(stop_signals),
+        patches.reporting_killed_ranks(),
+    ):
         if gpu_count():
             os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
             elastic_launch(config, command)(*arguments)

@@ -11,6 +11,7 @@ from torchtitan.stagewise.patches.cpu_training import (
     use_cpu,
 )
 from torchtitan.stagewise.patches.parallelism import BufferKeepingStage, sum_fsdp_gradients_plainly
+from torchtitan.stagewise.patches.rank_failures import reporting_killed_ranks
 from torchtitan.stagewise.patches.restarts import no_restart_after, surviving_restarts
 from torchtitan.stagewise.patches.trainer_hooks import constructing_trainer, training
 
@@ -23,6 +24,7 @@ __all__ = [
     "finish_embedding_before_compiled_layers",
     "group_experts_only_on_hopper",
     "no_restart_after",
+    "reporting_killed_ranks",
     "sum_fsdp_gradients_plainly",
     "surviving_restarts",
     "training",
