@@ -75,12 +75,16 @@ def test_qwen3_still_groups_its_experts_on_any_device():
     assert not model_args.moe_args.use_grouped_mm
 
 
+def error_of_launching(script, folder, ranks, **options):
+    settings = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+    config = LaunchConfig(1, 1, ranks, DefaultLogsSpecs(str(folder)), **settings, **options)
+    with ThreadPoolExecutor() as pool:  # Outside the main thread, the agent leaves the signal handlers alone.
+        return pool.submit(elastic_launch(config, "sh"), "-c", script).exception()
+
+
 def test_torchruns_agent_still_restarts_a_rank_that_a_stop_signal_ended(tmp_path):
     def starts_of_a_rank(log):
-        settings = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
-        config = LaunchConfig(1, 1, 1, DefaultLogsSpecs(str(tmp_path)), run_id=log.name, max_restarts=1, **settings)
-        with ThreadPoolExecutor() as pool:  # Outside the main thread, the agent leaves the signal handlers alone.
-            error = pool.submit(elastic_launch(config, "sh"), "-c", f"echo >> '{log}'; kill {OWN_PID}").exception()
+        error = error_of_launching(f"echo >> '{log}'; kill {OWN_PID}", tmp_path, 1, run_id=log.name, max_restarts=1)
         return type(error), len(log.read_text())
 
     assert starts_of_a_rank(tmp_path / "upstream") == (ChildFailedError, 2)
@@ -90,12 +94,8 @@ def test_torchruns_agent_still_restarts_a_rank_that_a_stop_signal_ended(tmp_path
 
 def test_torchruns_agent_still_names_the_peer_of_a_killed_rank(tmp_path):
     def first_failure():
-        settings = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
-        logs = DefaultLogsSpecs(str(tmp_path))
-        config = LaunchConfig(1, 1, 2, logs, run_id="job", max_restarts=0, monitor_interval=2, **settings)
         script = f"[ $RANK = 1 ] && kill -9 {OWN_PID}; exit 1"
-        with ThreadPoolExecutor() as pool:
-            error = pool.submit(elastic_launch(config, "sh"), "-c", script).exception()
+        error = error_of_launching(script, tmp_path, 2, run_id="job", max_restarts=0, monitor_interval=2)
         rank, failure = error.get_first_failure()
         return rank, failure.exitcode
 
