@@ -141,7 +141,9 @@ def test_setting_a_step_aside_is_one_small_write_and_a_later_save_moves_it(s3, p
 
 PLACEMENTS = {
     "4 replicas": [Replicate(), Replicate()],
+    "2 replicas of 2 row shards": [Replicate(), Shard(0)],
     "2 replicas of 2 column shards": [Replicate(), Shard(1)],
+    "4 row shards": [Shard(0), Shard(0)],
     "rows and columns": [Shard(0), Shard(1)],
 }
 
