@@ -23,13 +23,12 @@ from stagewise.checkpoint.load.planner import MatchedTensorsPlanner
 from stagewise.checkpoint.load.reader import SelectedTensorsReader
 from stagewise.checkpoint.load.renaming import Rename, renamed
 from stagewise.checkpoint.load.shared_reads import read_together
-from stagewise.checkpoint.state.items import Models, as_parts, model_keys
+from stagewise.checkpoint.state.items import Models, as_parts, layout_of, model_keys
 from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers
 from stagewise.checkpoint.state.provenance import note_source
 from stagewise.checkpoint.state.restore_model import ModelRestore
 from stagewise.checkpoint.state.restore_optimizer import OptimizerRestore
 from stagewise.checkpoint.storage import PathLike, Store
-from stagewise.errors import LayoutError
 from stagewise.names import summarize_names
 from stagewise.pipeline.layout import Layout
 
@@ -90,7 +89,7 @@ def load(
 
     Args:
         path: A folder or an fsspec URL, written by Stagewise or by stock DCP.
-        model: This rank's module, or its list of stages.
+        model: This rank's module, its list of stages, or a ``Pipeline``, which brings its own layout.
         optimizer: One optimizer or a list. Its state and hyperparameters are restored.
         strict: If false, load what matches and report the rest. It is still an error if no tensor matches.
         layout: The present layout. With it, a tied weight that was saved under one name fills all its names.
@@ -152,8 +151,7 @@ class _Restore:
         exclude: Exclusion,
         rename: Rename | None,
     ) -> None:
-        if layout is not None and not isinstance(layout, Layout):
-            raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
+        layout = layout_of(model, layout)
         self._exclude = exclude
         parts = as_parts(model)
         keys = model_keys(parts)

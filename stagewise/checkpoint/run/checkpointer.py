@@ -28,7 +28,7 @@ from stagewise.checkpoint.save.background import BackgroundSave
 from stagewise.checkpoint.save.saver import AuditedState, Saver, SaveReport, empty_contents
 from stagewise.checkpoint.save.staging import Stager
 from stagewise.checkpoint.save.transformers_record import transformers_details
-from stagewise.checkpoint.state.items import Item, Models, as_parts, collect
+from stagewise.checkpoint.state.items import Item, Models, as_parts, collect, layout_of
 from stagewise.checkpoint.state.optimizers import Optimizers
 from stagewise.checkpoint.state.provenance import provenance
 from stagewise.checkpoint.storage import PathLike, open_store
@@ -50,7 +50,7 @@ class Checkpointer:
 
     Args:
         folder: A folder or an fsspec URL that all ranks share. No other job may save to it meanwhile.
-        model: This rank's module, or its list of stages.
+        model: This rank's module, its list of stages, or a ``Pipeline``, which brings its own layout.
         optimizer: One optimizer or a list.
         layout: From ``plan_stages``. With it, each save is also checked against the unsplit model.
         local_folder: A folder on each node's own disk, or in ``/dev/shm``, for ``snapshot``. ``save`` writes there too.
@@ -85,7 +85,7 @@ class Checkpointer:
         timeout: timedelta = timedelta(minutes=30),
         on_saved: Callable[[int, SaveReport], None] | None = None,
     ) -> None:
-        self._model, self._optimizer, self._layout, self._degrees = model, optimizer, layout, degrees
+        self._model, self._optimizer, self._degrees = model, optimizer, degrees
         self._link_frozen, self._on_saved = link_frozen, on_saved
         self._writable, self._background = not read_only, background
         self._process = os.getpid()
@@ -101,6 +101,7 @@ class Checkpointer:
             self._collectives = self._auditing = group.collectives
             self._channel = group.new_channel()
             with self._collectives.all_or_none("checking the arguments"):
+                self._layout = layout_of(model, layout)
                 self.folder = RunFolder(open_store(folder))
                 self._retention = Retention(keep, keep_every, keep_best)
                 self._locked_folder = LockedFolder(self.folder, self._retention)
@@ -295,7 +296,7 @@ class Checkpointer:
         with collectives.coordinator_decides("checking the arguments"):
             if collectives.is_coordinator:
                 contents.metrics = merged_metrics(given)
-                contents.details = {**transformers_details(self._model), **contents.details}
+                contents.details = {**transformers_details(as_parts(self._model)), **contents.details}
                 run = {"retention": self._retention.to_json(), "rolled_back_to": self._rolled_back_to}
                 contents.provenance = provenance(as_parts(self._model)) | run
                 if for_shared:

@@ -24,12 +24,12 @@ from stagewise.checkpoint.save.planner import AssignedShardsPlanner, AuditedWrit
 from stagewise.checkpoint.save.staging import Stager
 from stagewise.checkpoint.save.transformers_record import transformers_details
 from stagewise.checkpoint.save.writer import as_json_data
-from stagewise.checkpoint.state.items import Item, Models, as_parts, collect
+from stagewise.checkpoint.state.items import Item, Models, as_parts, collect, layout_of
 from stagewise.checkpoint.state.optimizers import Optimizers
 from stagewise.checkpoint.state.provenance import provenance
 from stagewise.checkpoint.state.shards import LocalShard, local_shards
 from stagewise.checkpoint.storage import PathLike, Store, open_store
-from stagewise.errors import IncompleteCheckpointError, KeyCollisionError, LayoutError, StagewiseError
+from stagewise.errors import IncompleteCheckpointError, KeyCollisionError, StagewiseError
 from stagewise.names import format_bytes
 from stagewise.pipeline.layout import Layout
 
@@ -82,11 +82,11 @@ class Saver:
 
     def audit(self, items: Callable[[], list[Item]], layout: Layout | None) -> None:
         """Check ownership and completeness, and write nothing."""
-        self._auditor.check_names(self._collect(items, layout), layout)
+        self._auditor.check_names(self._collect(items), layout)
 
     def prepare(self, store: Store, items: Callable[[], list[Item]], layout: Layout | None) -> AuditedState:
         """Collect and audit the state. What the audit refuses is rescued beside ``store``."""
-        held = self._collect(items, layout)
+        held = self._collect(items)
         try:
             assignment = self._auditor.check_names(held, layout)
             check_agreement(self._collectives, held, assignment, self._auditor.plan)
@@ -115,10 +115,8 @@ class Saver:
         self._frozen = writer.frozen
         return report
 
-    def _collect(self, items: Callable[[], list[Item]], layout: Layout | None) -> list[LocalShard]:
+    def _collect(self, items: Callable[[], list[Item]]) -> list[LocalShard]:
         with self._collectives.all_or_none("collecting the state"):
-            if layout is not None and not isinstance(layout, Layout):
-                raise LayoutError(f"layout must come from plan_stages(), and is a {type(layout).__name__}.")
             return local_shards(items())
 
 
@@ -145,7 +143,7 @@ def empty_contents(
     layout: Layout | None, degrees: Mapping[str, int] | None, details: Mapping[str, Any] | None
 ) -> Contents:
     """What a save records besides its entries, copied so that later changes do not reach it."""
-    degrees = degrees or ({"pp": layout.pp_degree} if isinstance(layout, Layout) else {})
+    degrees = degrees or ({"pp": layout.pp_degree} if layout is not None else {})
     return Contents({}, layout=layout, degrees=as_json_data(degrees), details=as_json_data(details or {}))
 
 
@@ -184,7 +182,7 @@ def save(
 
     Args:
         path: A folder or an fsspec URL. A checkpoint that is there stays until the new one is committed.
-        model: This rank's module, or its list of stages.
+        model: This rank's module, its list of stages, or a ``Pipeline``, which brings its own layout.
         optimizer: One optimizer or a list. State is saved under each parameter's name.
         layout: From ``plan_stages``. With it, the save is also checked against the unsplit model.
         extra: Other state, equal on all ranks that give it.
@@ -201,9 +199,10 @@ def save(
         _last_saver.key, _last_saver.saver = key, Saver(collectives)
     saver: Saver = _last_saver.saver
     with collectives.all_or_none("checking the arguments"):
+        layout = layout_of(model, layout)
         store, contents = open_store(path), empty_contents(layout, degrees, details)
         if collectives.is_coordinator:
-            contents.details = {**transformers_details(model), **contents.details}
+            contents.details = {**transformers_details(as_parts(model)), **contents.details}
             contents.provenance = provenance(as_parts(model))
     state = saver.prepare(store, lambda: collect(model, optimizer, extra, per_rank, collectives.rank), layout)
     return saver.write(store, state, contents, started, link_frozen)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
 import torch
 from torch import nn
@@ -14,11 +14,24 @@ from stagewise.checkpoint.format.subclasses.parts import is_wrapper
 from stagewise.checkpoint.state.checkpointable import sharded_like
 from stagewise.checkpoint.state.extra import split_into_entries
 from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers, require_visible_state, state_holder
-from stagewise.errors import ConfigError
+from stagewise.errors import ConfigError, LayoutError
 from stagewise.names import summarize_names
+from stagewise.pipeline.layout import Layout
 from stagewise.pipeline.wrappers import canonical_names
 
-Models = nn.Module | Sequence[nn.Module]
+
+@runtime_checkable
+class SplitModel(Protocol):
+    """A model that knows how it was split, as a ``Pipeline`` does."""
+
+    @property
+    def parts(self) -> Sequence[nn.Module]: ...
+
+    @property
+    def layout(self) -> Layout | None: ...
+
+
+Models = nn.Module | Sequence[nn.Module] | SplitModel
 
 UNNAMED = "<unnamed>"
 """Begins the stand-in name of an optimizer's parameter that none of the models holds."""
@@ -80,10 +93,30 @@ class ModelKey(NamedTuple):
 
 
 def as_parts(model: Models) -> list[nn.Module]:
+    if _is_split_model(model):
+        model = list(model.parts)
     parts = list(model) if isinstance(model, list | tuple) else [model]
     if strangers := [part for part in parts if not isinstance(part, nn.Module)]:
-        raise ConfigError(f"model must be an nn.Module or a list of them, not a {type(strangers[0]).__name__}.")
+        raise ConfigError(
+            f"model must be an nn.Module or a list of them, or a Pipeline, not a {type(strangers[0]).__name__}."
+        )
     return parts  # type: ignore[return-value]
+
+
+def layout_of(model: Models, given: Layout | None) -> Layout | None:
+    """The layout that a save or a load goes by: a pipeline's own, or else the one that the caller gave."""
+    if given is not None and not isinstance(given, Layout):
+        raise LayoutError(f"layout must come from plan_stages(), and is a {type(given).__name__}.")
+    if not _is_split_model(model):
+        return given
+    if given is not None and given != model.layout:
+        raise LayoutError("layout is not the one that the pipeline was split by. Leave it out: a pipeline has its own.")
+    return model.layout
+
+
+def _is_split_model(model: object) -> TypeGuard[SplitModel]:
+    """A module may have children called ``parts`` and ``layout``, and is still one whole module."""
+    return not isinstance(model, nn.Module) and isinstance(model, SplitModel)
 
 
 def model_keys(parts: Sequence[nn.Module]) -> list[ModelKey]:
