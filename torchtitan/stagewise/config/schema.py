@@ -14,6 +14,9 @@ class Model(upstream.Model):
     Left empty, a SentencePiece model is trained on the built-in text and cached.
     """
 
+    added_tokens: list[str] = field(default_factory=list)
+    """Strings that the tokenizer gains as one token each, such as "<tool>"."""
+
     dropout: float = 0.0
     """Dropout on the output of each attention and feed-forward block."""
 
@@ -24,7 +27,7 @@ class Training(upstream.Training):
     """The built-in "pydoc", upstream's "c4", a `datasets` name, or a file, folder or glob."""
 
     dataset_mode: Literal["auto", "cache", "stream"] = "auto"
-    """Tokenize the data once into a cache, or while training. "auto" caches local data and streams the rest."""
+    """Tokenize the data once into a cache, or while training. "auto" caches local data and the Hub's chats."""
 
     shuffle: bool = True
     """Visit the data in a new order in each epoch. The order follows from `debug.seed`."""
@@ -40,6 +43,12 @@ class Training(upstream.Training):
 
     text_normalization: Literal["nfc", "none"] = "nfc"
     """With "nfc", a letter and its accent give the same tokens whether a data file stores them joined or apart."""
+
+    pack_conversations: bool = True
+    """Put several conversations in one sample, if the model can keep them apart. Off, each is a sample of its own."""
+
+    skip_long_conversations: bool = False
+    """Leave out the conversations that are longer than `seq_len`. Off, they are an error. None is ever cut."""
 
     cache_folder: str = ""
     """Where tokenized data is kept. Left empty, it is "stagewise" in the user's cache folder."""
