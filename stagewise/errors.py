@@ -10,6 +10,7 @@ __all__ = [
     "KeyCollisionError",
     "LayoutError",
     "LostRankError",
+    "NonFiniteError",
     "OutageError",
     "StagewiseError",
     "StorageError",
@@ -51,6 +52,10 @@ class CorruptCheckpointError(StagewiseError):
 
 class UnsupportedCheckpointError(StagewiseError):
     """The checkpoint may be sound, but it is too new, too large or not safe to open."""
+
+
+class NonFiniteError(StagewiseError):
+    """The weights have diverged to NaN or infinity. They were not saved, and a restart would diverge again."""
 
 
 class LostRankError(StagewiseError):

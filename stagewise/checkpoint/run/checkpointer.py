@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from stagewise.checkpoint.format.index import Contents
 from stagewise.checkpoint.load.loader import LoadReport, load
+from stagewise.checkpoint.run.divergence import DivergenceGuard
 from stagewise.checkpoint.run.gloo_groups import gloo_group
 from stagewise.checkpoint.run.local_tier.lineage import write_lineage
 from stagewise.checkpoint.run.local_tier.snapshots import Snapshots
@@ -31,8 +32,9 @@ from stagewise.checkpoint.save.transformers_record import transformers_details
 from stagewise.checkpoint.state.items import Item, Models, as_parts, collect, layout_of
 from stagewise.checkpoint.state.optimizers import Optimizers
 from stagewise.checkpoint.state.provenance import provenance
+from stagewise.checkpoint.state.shards import local_shards
 from stagewise.checkpoint.storage import PathLike, open_store
-from stagewise.errors import ConfigError
+from stagewise.errors import ConfigError, NonFiniteError
 from stagewise.pipeline.layout import Layout
 
 logger = logging.getLogger("stagewise")
@@ -117,6 +119,7 @@ class Checkpointer:
                 self._snapshots = Snapshots(local, self.folder, self._locked_folder, self._auditing)
                 resources.callback(self._snapshots.close)
             self._saver = Saver(self._auditing, self._collectives)
+            self._divergence = DivergenceGuard(self._auditing)
             self._resources = resources.pop_all()
 
     @property
@@ -139,7 +142,22 @@ class Checkpointer:
     def audit(self) -> None:
         """Check ownership and completeness now, so that a wrong split costs seconds and not the first interval."""
         self._begin("audit")
-        self._saver.audit(lambda: self._collect(None, None), self._layout)
+        self._saver.audit(self._saver.collect(lambda: self._collect(None, None)), self._layout)
+
+    def require_finite(self) -> None:
+        """Raise ``NonFiniteError`` on all ranks if the weights have diverged, as ``save`` and ``snapshot`` would.
+
+        It reads each weight once, on its device. Call it between saves, such as at each log, to stop sooner.
+        After the first call, it waits for no background save unless it raises.
+        """
+        self._refuse_to_wait("require_finite")
+        weights = partial(collect, self._model, None, None, None, self._collectives.rank)
+        needs_agreement = True
+        with contextlib.suppress(Exception):  # It comes again below, where all ranks get it.
+            needs_agreement = self._divergence.needs_agreement(local_shards(weights()))
+        if self._channel.max(needs_agreement):
+            self.wait()
+            self._divergence.check(self._saver.collect(weights), "by now")
 
     def steps(self) -> list[int]:
         """The steps that hold a checkpoint, oldest first. In ``on_saved`` or a forked child, it is not collective."""
@@ -188,6 +206,8 @@ class Checkpointer:
 
         ``metrics`` are numbers to record in the step, for ``keep_best`` and for readers. Any rank may give one, and
         the ranks that do must agree. The other arguments are as for ``stagewise.save``.
+
+        Weights that have diverged raise ``NonFiniteError`` at once, in the background too, and nothing is written.
         """
         return self._save(_Request(step, lambda: self._collect(extra, per_rank), details, metrics), local=True)
 
@@ -222,7 +242,9 @@ class Checkpointer:
         self._snapshots.wait()
         started, request = time.monotonic(), _Request(step, lambda: self._collect(extra, per_rank), details, None)
         contents = self._describe(request, for_shared=False)
-        state = self._saver.prepare(self.folder.step(step), request.items, self._layout)
+        held = self._saver.collect(request.items)
+        self._divergence.check(held, f"at step {step}")
+        state = self._saver.prepare(self.folder.step(step), held, self._layout)
         self._snapshots.before_step(step, self._rolled_back_to)
         is_read = self._pending and self._pending.is_running
         state = self._staged(self._snapshots.tier.with_replicas(state), self._spare_stager if is_read else self._stager)
@@ -275,6 +297,8 @@ class Checkpointer:
             return self._prepare(request, local, is_snapshot)()
         try:
             self._pending = BackgroundSave(self._prepare(request, local, is_snapshot))
+        except NonFiniteError:
+            raise
         except Exception as error:
             self._pending = BackgroundSave(error)
         return None
@@ -312,7 +336,9 @@ class Checkpointer:
         contents = self._describe(request, for_shared=True)
         store = self.folder.step(step)
         store.uncached = self._background
-        state = self._saver.prepare(store, request.items, self._layout)
+        held = self._saver.collect(request.items)
+        self._divergence.check(held, f"at step {step}")
+        state = self._saver.prepare(store, held, self._layout)
         if snapshots and not is_snapshot:
             snapshots.before_step(step, self._rolled_back_to)
         state = self._staged(snapshots.tier.with_replicas(state) if snapshots else state, self._stager)

@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.planner import WriteItem
 
 from stagewise.checkpoint.audit.auditor import Auditor, check_agreement
+from stagewise.checkpoint.audit.finiteness import NonFinite, find_on_all_ranks, recorded_non_finite
 from stagewise.checkpoint.audit.rescue import refuse_with_rescue
 from stagewise.checkpoint.audit.write_plan import Assignment, WritePlan
 from stagewise.checkpoint.collectives import Collectives, calling_dcp
@@ -19,6 +20,7 @@ from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.index import Contents
 from stagewise.checkpoint.format.sharded_index.encoder import IndexEncoder
 from stagewise.checkpoint.format.state_dict import nest
+from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.save.frozen_weights import FrozenFile
 from stagewise.checkpoint.save.planner import AssignedShardsPlanner, AuditedWriter, write_items
 from stagewise.checkpoint.save.staging import Stager
@@ -29,8 +31,15 @@ from stagewise.checkpoint.state.optimizers import Optimizers
 from stagewise.checkpoint.state.provenance import provenance
 from stagewise.checkpoint.state.shards import LocalShard, local_shards
 from stagewise.checkpoint.storage import PathLike, Store, open_store
-from stagewise.errors import IncompleteCheckpointError, KeyCollisionError, StagewiseError
-from stagewise.names import format_bytes
+from stagewise.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    IncompleteCheckpointError,
+    KeyCollisionError,
+    NonFiniteError,
+    StagewiseError,
+)
+from stagewise.names import format_bytes, summarize_names
 from stagewise.pipeline.layout import Layout
 
 
@@ -80,13 +89,17 @@ class Saver:
         self._planned: Assignment | None = None
         self._write_items: list[WriteItem] = []
 
-    def audit(self, items: Callable[[], list[Item]], layout: Layout | None) -> None:
-        """Check ownership and completeness, and write nothing."""
-        self._auditor.check_names(self._collect(items), layout)
+    def collect(self, items: Callable[[], list[Item]]) -> list[LocalShard]:
+        """The shards that this rank holds. Nothing is copied."""
+        with self._collectives.all_or_none("collecting the state"):
+            return local_shards(items())
 
-    def prepare(self, store: Store, items: Callable[[], list[Item]], layout: Layout | None) -> AuditedState:
-        """Collect and audit the state. What the audit refuses is rescued beside ``store``."""
-        held = self._collect(items)
+    def audit(self, held: list[LocalShard], layout: Layout | None) -> None:
+        """Check ownership and completeness, and write nothing."""
+        self._auditor.check_names(held, layout)
+
+    def prepare(self, store: Store, held: list[LocalShard], layout: Layout | None) -> AuditedState:
+        """Audit the state. What the audit refuses is rescued beside ``store``."""
         try:
             assignment = self._auditor.check_names(held, layout)
             check_agreement(self._collectives, held, assignment, self._auditor.plan)
@@ -114,10 +127,6 @@ class Saver:
         report = write_with_dcp(self._writing, store, writer, state, started)
         self._frozen = writer.frozen
         return report
-
-    def _collect(self, items: Callable[[], list[Item]]) -> list[LocalShard]:
-        with self._collectives.all_or_none("collecting the state"):
-            return local_shards(items())
 
 
 def write_with_dcp(
@@ -181,7 +190,8 @@ def save(
     """Audit, write and commit a checkpoint. Every rank calls it, and an error is raised on all of them.
 
     Args:
-        path: A folder or an fsspec URL. A checkpoint that is there stays until the new one is committed.
+        path: A folder or an fsspec URL. A checkpoint that is there stays until the new one is committed,
+            and weights that have diverged to NaN or infinity never replace it.
         model: This rank's module, its list of stages, or a ``Pipeline``, which brings its own layout.
         optimizer: One optimizer or a list. State is saved under each parameter's name.
         layout: From ``plan_stages``. With it, the save is also checked against the unsplit model.
@@ -204,5 +214,21 @@ def save(
         if collectives.is_coordinator:
             contents.details = {**transformers_details(as_parts(model)), **contents.details}
             contents.provenance = provenance(as_parts(model))
-    state = saver.prepare(store, lambda: collect(model, optimizer, extra, per_rank, collectives.rank), layout)
-    return saver.write(store, state, contents, started, link_frozen)
+    held = saver.collect(lambda: collect(model, optimizer, extra, per_rank, collectives.rank))
+    non_finite = find_on_all_ranks(collectives, held)
+    if non_finite.names:
+        collectives.on_coordinator("looking at the folder", lambda: _protect_finite_weights(store, non_finite))
+    contents.provenance = {**contents.provenance, **non_finite.to_provenance()}
+    return saver.write(store, saver.prepare(store, held, layout), contents, started, link_frozen)
+
+
+def _protect_finite_weights(store: Store, found: NonFinite) -> None:
+    try:
+        before = recorded_non_finite(StoredCheckpoint(store).contents.provenance)
+    except (CheckpointNotFoundError, CorruptCheckpointError):
+        return
+    if diverged := found.names - before:
+        raise NonFiniteError(
+            f"there is NaN or infinity in {summarize_names(diverged)}, so these weights do not replace the checkpoint "
+            f"in {store}. To keep them, save them to a new folder."
+        )
