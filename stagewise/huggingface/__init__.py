@@ -25,11 +25,17 @@ from stagewise.huggingface.model_config import (
 from stagewise.huggingface.safetensors_files import SafetensorsFolder, TensorInfo
 
 if TYPE_CHECKING:
+    from stagewise.huggingface.building import build_on_meta
     from stagewise.huggingface.loading import PretrainedReport, load_pretrained
     from stagewise.huggingface.saving import save_pretrained
 
 # These need transformers, which takes seconds to import; `stagewise verify` must not wait for it.
-_ON_FIRST_USE = {"PretrainedReport": "loading", "load_pretrained": "loading", "save_pretrained": "saving"}
+_ON_FIRST_USE = {
+    "build_on_meta": "building",
+    "PretrainedReport": "loading",
+    "load_pretrained": "loading",
+    "save_pretrained": "saving",
+}
 
 __all__ = [
     "CONFIG_FILE",
@@ -43,6 +49,7 @@ __all__ = [
     "SafetensorsFolder",
     "TensorInfo",
     "Written",
+    "build_on_meta",
     "cached_hub_folder",
     "could_be_hub_name",
     "download_from_hub",

@@ -3,10 +3,7 @@
 import copy
 import re
 import tempfile
-import zlib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,7 +13,6 @@ from stagewise.huggingface.model_config import ADAPTER_CONFIG_FILE
 
 _PREFIXES = re.compile(r"^base_model\.(model\.(?=.))?")
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)")
-_LORA_WEIGHT = re.compile(r"(?P<layer>.+)\.lora_(embedding_)?[AB]\.(?P<adapter>[^.]+)(\.weight|\.bias)?")
 
 
 def base_name(model: MetaModel, name: str) -> str | None:
@@ -55,30 +51,6 @@ def adapter_config_file(model: MetaModel, source: str) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else base_class)
         return {ADAPTER_CONFIG_FILE: Path(folder, ADAPTER_CONFIG_FILE).read_bytes()}
-
-
-def initial_value(model: MetaModel, name: str, seed: int) -> torch.Tensor:
-    """What peft gives a LoRA tensor when it is not built on the meta device. It depends on the seed and name alone."""
-    found = _LORA_WEIGHT.fullmatch(name)
-    config: Any = model.adapters.get(found["adapter"]) if found else None
-    method = getattr(config, "init_lora_weights", None)
-    if not found or method not in (True, False, "gaussian"):
-        raise ConfigError(
-            f"{name} was built on the meta device, and its initial value is not that of plain LoRA. Give it a value "
-            "before load_pretrained(), or call get_peft_model() on a model that has its weights."
-        )
-    layer = model.with_adapters.get_submodule(found["layer"])
-    tables: Mapping[str, Any] = {key: getattr(layer, key) for key in layer.adapter_layer_names}
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed((seed + zlib.crc32(found["layer"].encode())) % 2**63)
-        for table in tables.values():
-            for module in table.to_empty(device="cpu").modules():
-                getattr(module, "reset_parameters", lambda: None)()
-        layer.reset_lora_parameters(found["adapter"], method or "embedding" in name.removeprefix(found["layer"]))
-    value = model.with_adapters.get_parameter(name).detach()
-    for table in tables.values():
-        table.to_empty(device="meta")
-    return value
 
 
 def _active_adapter(model: MetaModel) -> str:

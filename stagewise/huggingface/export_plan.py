@@ -1,23 +1,20 @@
 """What a model's folder will hold, whether its tensors come from live ranks or from a checkpoint."""
 
-import tempfile
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from stagewise.checkpoint.save.transformers_record import TOKENIZER_FILES, VOCABULARY_FILES, Assets
+from stagewise.checkpoint.save.transformers_record import Assets
 from stagewise.checkpoint.storage import Store
-from stagewise.checkpoint.storage.files import locate_file
-from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.huggingface.adapters import adapter_config_file, adapter_keys, base_name
+from stagewise.huggingface.assets import files_of, preprocessing_files
 from stagewise.huggingface.folder_writer import main_dtype
 from stagewise.huggingface.hub import model_folder
 from stagewise.huggingface.key_mapping import Conversion, conversions_to_store, renamed
-from stagewise.huggingface.meta_model import MetaModel, shapes_of
+from stagewise.huggingface.meta_model import MetaModel, keeps_float32, shapes_of
 from stagewise.huggingface.model_config import CONFIG_FILE, read_json
 from stagewise.huggingface.safetensors_files import TensorInfo
 from stagewise.names import printable, summarize_names
@@ -59,14 +56,16 @@ class ExportPlan:
         for conversion in conversions:
             name = conversion.regions[0].name
             found = held[name].dtype
-            wanted = dtype if dtype and found.is_floating_point and not model.keeps_float32(name, dtype) else found
+            wanted = (
+                dtype if dtype and found.is_floating_point and not keeps_float32(model.base, name, dtype) else found
+            )
             tensors = {key: TensorInfo(wanted, shape) for key, shape in conversion.stored.items()}
             self.outputs.append(Output(conversion, tensors))
 
     def small_files(self, tokenizer: Any, option: str) -> dict[str, bytes]:
         """The configs and the tokenizer. ``tokenizer`` is an object or a location, in place of the source's."""
-        assets = self._assets or (Assets(self._source_folder, self._source).files if self._source_folder else {})
-        files = tokenizer_files(tokenizer) if tokenizer is not None else _tokenizer_among(assets)
+        assets = self._assets or (Assets.read(self._source_folder, self._source).files if self._source_folder else {})
+        files = files_of(tokenizer) if tokenizer is not None else preprocessing_files(assets)
         if not files:
             self.notes.append(f"No tokenizer is known for this model, so none was written. Pass {option}.")
         if self._model.adapters:
@@ -122,28 +121,6 @@ class ExportPlan:
         original = read_json(self._source_folder, CONFIG_FILE) if self._source_folder else None
         ours = getattr(self._model.base.config, "vocab_size", None)
         return (original or {}).get("vocab_size", ours) != ours
-
-
-def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
-    """The files of a tokenizer of transformers, or of the one in a folder, at a URL or on the Hub."""
-    if hasattr(tokenizer, "save_pretrained"):
-        with tempfile.TemporaryDirectory() as scratch:
-            tokenizer.save_pretrained(scratch)
-            return {file.name: file.read_bytes() for file in Path(scratch).iterdir() if file.is_file()}
-    location = location_of(tokenizer)
-    folder, name = locate_file(location)
-    if name not in VOCABULARY_FILES or folder.size(name) is None:
-        folder = model_folder(location, weights=False)
-    files = _tokenizer_among(Assets(folder, location).files)
-    if not files:
-        raise ConfigError(f"{tokenizer} holds no tokenizer.json or tokenizer.model. Give the tokenizer's folder.")
-    return files
-
-
-def _tokenizer_among(assets: Mapping[str, bytes]) -> dict[str, bytes]:
-    if not any(name in assets for name in VOCABULARY_FILES):
-        return {}
-    return {name: content for name, content in assets.items() if name in TOKENIZER_FILES}
 
 
 def _require(wanted: Mapping[str, tuple[int, ...]], shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from stagewise.checkpoint.save.transformers_record import TOKENIZER_FILES
+from stagewise.checkpoint.save.transformers_record import asset_names, is_processor_file, is_tokenizer_file
 from stagewise.checkpoint.storage import LocalStore, Store
 from stagewise.checkpoint.storage.files import is_file, whole_file
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX
@@ -165,6 +165,8 @@ class FolderWriter:
         if not self._can_rename:
             self._delete_stale({*shards, *files})
         for name in order:
+            if "/" in name:
+                folder.child(name.partition("/")[0]).make()
             folder.put(self._draft(name), files[name])
         if isinstance(folder, LocalStore):
             self._rename_drafts(folder, [*shards, *order])
@@ -179,7 +181,7 @@ class FolderWriter:
 
     def _draft(self, name: str) -> str:
         """An object store has no rename, and shows an upload only when it ends."""
-        return f"{TEMPORARY_PREFIX}{name}{_DRAFT_SUFFIX}" if self._can_rename else name
+        return f"{TEMPORARY_PREFIX}{name.replace('/', '--')}{_DRAFT_SUFFIX}" if self._can_rename else name
 
     def _rename_drafts(self, folder: LocalStore, names: Sequence[str]) -> None:
         folder.delete(self._marker)
@@ -187,16 +189,20 @@ class FolderWriter:
         self._delete_stale(set(names))
         for name in names:
             if name == self._marker:
+                for inner in {other.partition("/")[0] for other in names if "/" in other}:
+                    folder.child(inner).sync()
                 folder.sync()
             folder.attempt("write", name, partial(os.replace, folder.path / self._draft(name), folder.path / name))
         folder.sync()
 
     def _delete_stale(self, new: set[str]) -> None:
         """An earlier ``model.safetensors`` would win over the new index, and old tokenizer files over new ones."""
-        old_tokenizer = TOKENIZER_FILES if new & set(TOKENIZER_FILES) else ()
-        for name in set(self.folder.names()) - new:
-            if self._is_weights(name) or name in old_tokenizer:
-                self.folder.delete(name)
+        stale = {name for name in self.folder.names() if self._is_weights(name)}
+        for is_of_kind in (is_tokenizer_file, is_processor_file):
+            if any(map(is_of_kind, new)):
+                stale.update(filter(is_of_kind, asset_names(self.folder)))
+        for name in stale - new:
+            self.folder.delete(name)
 
     def _discard_drafts(self) -> None:
         names = self.folder.names()

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stagewise.checkpoint.collectives import Collectives
-from stagewise.checkpoint.save.transformers_record import ASSET_FILES, VOCABULARY_FILES
+from stagewise.checkpoint.save.transformers_record import PROCESSOR_FILES, VOCABULARY_FILES, is_asset
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file
 from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError
-from stagewise.huggingface.model_config import ADAPTER_CONFIG_FILE, CONFIG_FILE
+from stagewise.huggingface.model_config import ADAPTER_CONFIG_FILE, CONFIG_FILE, read_json
 from stagewise.huggingface.safetensors_files import ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, indexed_files
 
 logger = logging.getLogger("stagewise")
@@ -22,6 +22,7 @@ _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = {".model", ".json", ".txt", ".tiktoken"}
 _CONFIG_FILES = (CONFIG_FILE, ADAPTER_CONFIG_FILE)
 _WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, ADAPTER_FILE)
+_SIGNS_OF_A_PROCESSOR = {"vision_config", "audio_config", "image_size", "num_mel_bins"}
 _TIMEOUT_SECONDS = 10
 
 
@@ -51,13 +52,13 @@ def model_folder(source: PathLike, *, weights: bool = True, download: bool = Tru
     if not is_hub_name(location):
         return _existing_folder(open_store(location))
     folder = _cached_model(location, weights)
-    if download and not (folder and cached_hub_folder(location, VOCABULARY_FILES)):
+    if download and not (folder and _has_preprocessing(folder)):
         try:
             _download_model(location, weights)
         except ConfigError as error:
             if folder is None:
                 raise
-            logger.warning("The cached copy of %s has no tokenizer. %s", location, error)
+            logger.warning("The cached copy of %s lacks its tokenizer or processor. %s", location, error)
         folder = _cached_model(location, weights)
     if folder is None:
         wanted = f"{CONFIG_FILE} with safetensors weights" if weights else CONFIG_FILE
@@ -65,7 +66,12 @@ def model_folder(source: PathLike, *, weights: bool = True, download: bool = Tru
     return folder
 
 
-def model_folder_on_all_ranks(source: PathLike, collectives: Collectives) -> Store:
+def source_name(source: PathLike, folder: Store) -> str:
+    """What to record of a model's source: its name on the Hub, or its location without any secret."""
+    return location_of(source) if is_hub_name(location_of(source)) else str(folder)
+
+
+def model_folder_on_all_ranks(source: PathLike, collectives: Collectives, *, weights: bool = True) -> Store:
     """As ``model_folder``, with one download for each node, or for the job if the nodes share their cache."""
     with collectives.all_or_none("finding the pretrained model"):
         on_hub = is_hub_name(location_of(source))
@@ -77,9 +83,9 @@ def model_folder_on_all_ranks(source: PathLike, collectives: Collectives) -> Sto
         for my_turn in (collectives.is_coordinator, first_on_node and not collectives.is_coordinator):
             with collectives.all_or_none("downloading the pretrained model"):
                 if my_turn:
-                    model_folder(source)
+                    model_folder(source, weights=weights)
     with collectives.all_or_none("finding the pretrained model"):
-        folder = model_folder(source, download=False)
+        folder = model_folder(source, weights=weights, download=False)
     if on_hub and len(revisions := set(collectives.all_gather(folder.name))) > 1:
         raise ConfigError(
             f"The nodes' caches hold different revisions of {source} ({', '.join(sorted(revisions))}). "
@@ -163,14 +169,22 @@ def _cached_model(name: str, weights: bool) -> Store | None:
     return folder
 
 
+def _has_preprocessing(folder: Store) -> bool:
+    needs_processor = _SIGNS_OF_A_PROCESSOR & (read_json(folder, CONFIG_FILE) or {}).keys()
+    return any(
+        folder.size(name) for name in (PROCESSOR_FILES if needs_processor else VOCABULARY_FILES + PROCESSOR_FILES)
+    )
+
+
 def _absent_shards(folder: Store) -> list[str]:
     return [] if folder.size(SINGLE_FILE) else [file for file in indexed_files(folder) if folder.size(file) is None]
 
 
 def _download_model(name: str, weights: bool) -> None:
     def choose(held: Collection[str]) -> list[str]:
-        # What marks a copy as whole comes last: the vocabulary after the tokenizer's settings, and then the weights.
-        files = [file for file in (*_CONFIG_FILES, *ASSET_FILES) if file in held]
+        # What marks a copy as whole comes last: the vocabulary and the processor, and then the weights.
+        files = sorted(file for file in held if file in _CONFIG_FILES or is_asset(file))
+        files.sort(key=lambda file: (file in PROCESSOR_FILES, file in VOCABULARY_FILES))
         return files + [file for file in _WEIGHT_FILES if weights and file in held][:1]
 
     download_from_hub(name, choose)

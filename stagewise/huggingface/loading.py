@@ -1,37 +1,33 @@
 """``load_pretrained``: each rank fills its own shards from a model's safetensors files."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from transformers import GenerationConfig
 
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.format.index import Shape
-from stagewise.checkpoint.save.transformers_record import (
-    ASSETS_OF_MODEL,
-    GENERATION_FILE,
-    Assets,
-    own_generation_config,
-    transformers_model,
-)
-from stagewise.checkpoint.state.items import Models, as_parts
+from stagewise.checkpoint.save.transformers_record import transformers_model
+from stagewise.checkpoint.state.items import Models, as_parts, layout_of
 from stagewise.checkpoint.state.provenance import note_source
 from stagewise.checkpoint.storage import PathLike, Store
-from stagewise.checkpoint.storage.store import location_of
 from stagewise.errors import ConfigError, IncompleteCheckpointError
-from stagewise.huggingface.adapters import adapter_keys, base_name, initial_value
-from stagewise.huggingface.hub import is_hub_name, model_folder_on_all_ranks
-from stagewise.huggingface.key_mapping import Conversion, KeyMatch, match_keys, renamed
+from stagewise.huggingface.adapter_values import fill_adapter, unset_adapter_tensors
+from stagewise.huggingface.adapters import adapter_keys, base_name
+from stagewise.huggingface.assets import adopt_assets
+from stagewise.huggingface.hub import model_folder_on_all_ranks, source_name
+from stagewise.huggingface.key_mapping import Conversion, KeyMatch, Region, match_keys, renamed
 from stagewise.huggingface.local_shards import LocalWeight, local_weights
-from stagewise.huggingface.meta_model import MetaModel, shapes_of
+from stagewise.huggingface.meta_model import MetaModel, keeps_float32, shapes_of
 from stagewise.huggingface.model_config import ADAPTER_CONFIG_FILE, CONFIG_FILE, read_json
+from stagewise.huggingface.new_tensors import NewTensors, added_rows, initial_values
 from stagewise.huggingface.safetensors_files import ADAPTER_FILE, SafetensorsFolder, box_of
 from stagewise.names import printable, summarize_names
 from stagewise.pipeline.emptied_buffers import restore_computed_buffers
@@ -55,6 +51,8 @@ class PretrainedReport:
     """Under ``strict=False``, the model's tensors that the source lacks. They are as they were."""
     unexpected: tuple[str, ...] = ()
     """The source's tensors that the model has no place for, less those that transformers ignores."""
+    initialized: tuple[str, ...] = ()
+    """The tensors of a new head of a model from ``build_on_meta``, which were given initial values."""
 
 
 @torch.no_grad()
@@ -64,6 +62,7 @@ def load_pretrained(
     model: Models,
     layout: Layout | None = None,
     strict: bool = True,
+    tokenizer: Any = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> PretrainedReport:
     """Fill this rank's parts of a transformers model with pretrained weights, in place. Every rank must call it.
@@ -72,14 +71,16 @@ def load_pretrained(
     on every rank before any tensor changes. The source's tokenizer and generation config are kept in memory, for
     checkpoints and ``save_pretrained``.
 
-    A peft model gets its base weights, and LoRA weights that were built on the meta device get their initial values.
-    If the source is an adapter, only the active adapter is filled.
+    A peft model gets its base weights, and an adapter that was built on the meta device gets its initial values. So do
+    a new head and the rows of added tokens, in a model from ``build_on_meta``. These follow the coordinator's
+    ``torch.manual_seed``, and do not depend on the layout. If the source is an adapter, only that is filled.
 
     Args:
         source: A name on the Hugging Face Hub, which each node downloads once, or a folder or URL.
-        model: This rank's parts, after ``materialize``, wrapped or sharded in any way; or an unsplit model.
+        model: This rank's materialized parts, wrapped or sharded in any way; a ``Pipeline``; or an unsplit model.
         layout: The layout that the parts were split by. Without it, the model's config says what it is.
         strict: If false, tensors that the source lacks, such as a new head, are left for the caller to initialize.
+        tokenizer: A tokenizer or processor, or its location, for checkpoints and exports in place of the source's.
         process_group: The ranks that take part. By default all; any other must be a gloo group.
 
     Raises:
@@ -87,45 +88,50 @@ def load_pretrained(
     """
     started, collectives = time.monotonic(), Collectives(process_group)
     with collectives.all_or_none("looking at the model"):
-        parts = as_parts(model)
+        parts, layout = as_parts(model), layout_of(model, layout)
         whole, weights = MetaModel.of_parts(parts), local_weights(parts)
     folder = model_folder_on_all_ranks(source, collectives)
-    location = location_of(source) if is_hub_name(location_of(source)) else str(folder)
-    # Replicas must begin with the same adapter, however their ranks were seeded.
-    seed = collectives.broadcast(torch.initial_seed()) if whole.adapters else 0
+    location = source_name(source, folder)
+    # Replicas must begin alike, however their ranks were seeded.
+    seed = collectives.broadcast(torch.initial_seed())
 
     with collectives.all_or_none("matching the pretrained weights"):
-        reader = _Reader(folder, whole, layout, weights)
+        reader = _Reader(folder, whole, layout, weights, NewTensors.of(transformers_model(parts[0])[0]), seed)
         reader.check(strict)
-        unset = [name for name in reader.adapter_names if name in weights and _is_unset(weights[name])]
-        initial = {name: initial_value(whole, name, seed) for name in unset}
-        if rounded := [name for name, weight in weights.items() if whole.keeps_float32(name, weight.dtype)]:
-            logger.warning(
-                "from_pretrained keeps %s in float32, and this model has less precision there. Cast them to float32.",
-                summarize_names(rounded),
-            )
+        unset = unset_adapter_tensors(whole, parts, weights, reader.adapter_names)
         if not reader.is_adapter:
-            _adopt_assets(parts, folder, location, collectives.is_coordinator)
+            adopt_assets(parts, folder, location, tokenizer, collectives.is_coordinator)
 
     with collectives.all_or_none("reading the pretrained weights"):
         reader.read()
-        for name, value in initial.items():
-            weights[name].copy_from(value)
+        fill_adapter(whole, unset, reader.read_base, seed)
         restore_computed_buffers(parts)
         note_source(parts, str(folder), None)
 
-    if reader.match.unused and collectives.is_coordinator:
-        logger.warning("%s has %s, which the model has not.", location, summarize_names(reader.match.unused))
-    return PretrainedReport(str(folder), time.monotonic() - started, tuple(reader.missing), tuple(reader.match.unused))
+    initialized = tuple(dict.fromkeys(reader.new.values()))
+    if collectives.is_coordinator:
+        if initialized:
+            names = summarize_names(initialized)
+            logger.warning("%s has no %s: initialized with the seed %d, and yet to be trained.", location, names, seed)
+        if reader.match.unused:
+            logger.warning("%s has %s, which the model has not.", location, summarize_names(reader.match.unused))
+    seconds = time.monotonic() - started
+    return PretrainedReport(str(folder), seconds, tuple(reader.missing), tuple(reader.match.unused), initialized)
 
 
 class _Reader:
     """A folder's tensors, matched to the whole model and read into this rank's part of it."""
 
     def __init__(
-        self, folder: Store, whole: MetaModel, layout: Layout | None, weights: Mapping[str, LocalWeight]
+        self,
+        folder: Store,
+        whole: MetaModel,
+        layout: Layout | None,
+        weights: Mapping[str, LocalWeight],
+        new: NewTensors | None,
+        seed: int,
     ) -> None:
-        self._weights = weights
+        self._whole, self._weights, self._seed = whole, weights, seed
         names = set(folder.names())
         self.is_adapter = ADAPTER_FILE in names and CONFIG_FILE not in names
         self._files = SafetensorsFolder(folder, [ADAPTER_FILE] if self.is_adapter else ())
@@ -145,7 +151,29 @@ class _Reader:
             if found := [candidate for candidate in candidates if candidate in self.match.shapes]:
                 self._sources[name] = found
         self.adapter_names = [name for name, found in self._base_names.items() if found is None]
-        self.missing = [name for name in self._candidates if name not in self._sources]
+        self.new: dict[str, str] = {}
+        """For each tensor of a new head, the name in the base model whose initial value it gets."""
+        self._resized: dict[str, int] = {}
+        if new and not self.is_adapter:
+            self._set_apart(new)
+        self.missing = [name for name in self._candidates if name not in self._sources and name not in self.new]
+
+    def _set_apart(self, new: NewTensors) -> None:
+        ignored = self._whole.base._keys_to_ignore_on_load_missing or ()
+        for name, candidates in self._candidates.items():
+            stored = self.match.shapes[self._sources[name][0]] if name in self._sources else None
+            if stored == self._shapes[name]:
+                continue
+            if stored is None:
+                # transformers computes what it ignores, such as sinusoidal positions, but a tied weight it does not.
+                is_new = len(candidates) == 1 and any(re.search(pattern, candidates[0]) for pattern in ignored)
+                if is_new or candidates[0] in new.heads:
+                    self.new[name] = candidates[0]
+            elif (dim := new.resized_dim(stored, self._shapes[name])) is not None:
+                self._resized[name] = dim
+            elif new.replace_heads and candidates[0] in new.heads:
+                self.new[name] = candidates[0]
+                del self._sources[name]
 
     def _match_base(self, whole: MetaModel, layout: Layout | None, stored: Mapping[str, Shape]) -> KeyMatch:
         plain = self._base_names = {name: base_name(whole, name) for name in self._shapes}
@@ -184,26 +212,40 @@ class _Reader:
             problems.append(f"it has none of the model's tensors, but {summarize_names(self.match.unused) or 'none'}")
         elif strict and self.missing:
             problems.append(f"it lacks {summarize_names(self.missing)}")
-        misshapen, quantized = {}, set[str]()
+        misshapen, quantized, rounded = {}, set[str](), set[str]()
         for name, sources in self._sources.items():
             for source in sources:
-                if self.match.shapes[source] != self._shapes[name]:
+                if self.match.shapes[source] != self._shapes[name] and name not in self._resized:
                     misshapen[name] = f"{list(self.match.shapes[source])}, not {list(self._shapes[name])}"
                 if name in self._weights:
                     quantized.update(self._quantized(source, self._weights[name].dtype))
+                    rounded.update(self._rounded(source, self._weights[name].dtype))
         if misshapen:
             first, shapes = next(iter(misshapen.items()))
             problems.append(f"{summarize_names(misshapen)} have other shapes ({printable(first)} is {shapes})")
         if problems:
             raise IncompleteCheckpointError(
                 f"{self._files.folder} does not fit the model: {'; '.join(problems)}. Nothing was loaded. "
-                "Check that the folder is complete, and build the model from its config."
+                "Check that the folder is complete, and build the model from its config. For a new head or added "
+                "tokens, use Pipeline.from_pretrained() with model_class, vocab_size or ignore_mismatched_sizes."
             )
         if quantized:
             raise ConfigError(
                 f"{summarize_names(quantized)} are quantized in {self._files.folder}, and a cast would give wrong "
                 "values. Use the model's unquantized release."
             )
+
+        if rounded:
+            raise ConfigError(
+                f"from_pretrained keeps {summarize_names(rounded)} in float32, and this model would round them. "
+                "Nothing was loaded. Cast them to float32 first, as Pipeline.from_pretrained() does."
+            )
+
+    def _rounded(self, source: str, dtype: torch.dtype) -> Iterator[str]:
+        if keeps_float32(self._whole.base, source, dtype):
+            keys = [key for conversion in self.match.conversions[source] for key in conversion.stored]
+            if any(self._files.tensors[key].dtype.itemsize > dtype.itemsize for key in keys):
+                yield source
 
     def _quantized(self, source: str, dtype: torch.dtype) -> Iterator[str]:
         for conversion in self.match.conversions[source] if dtype.is_floating_point else ():
@@ -238,9 +280,45 @@ class _Reader:
                 weight.copy_from(outputs[source])
             del outputs
         for name, weight in self._weights.items():
+            self._fill_new(name, weight)
             torch.autograd.graph.increment_version([local for _, local in weight.shards])
             if name in self._sources and self._base_names.get(name) in self._sources[name][1:]:
                 self._check_tie(self._sources[name], weight)
+
+    def read_base(self, name: str, weight: LocalWeight) -> None:
+        """Fill ``weight``, which is no part of the model, with the value that ``read`` gives the tensor ``name``."""
+        if name in self._sources:
+            self._read_source(self._sources[name][0], weight)
+        elif name not in self.new:
+            raise IncompleteCheckpointError(f"{self._files.folder} lacks {name}, from which its adapter starts.")
+        self._fill_new(name, weight)
+
+    @cached_property
+    def _initial_values(self) -> dict[str, torch.Tensor]:
+        return initial_values(self._whole, set(self.new.values()), self._seed)
+
+    def _fill_new(self, name: str, weight: LocalWeight) -> None:
+        if name in self.new:
+            weight.copy_from(self._initial_values[self.new[name]])
+        if (dim := self._resized.get(name)) is None:
+            return
+        ((key, stored),) = self.match.conversions[self._sources[name][0]][0].stored.items()
+        offsets, sizes = [0] * len(stored), list(stored)
+        offsets[dim], sizes[dim] = stored[dim], weight.shape[dim] - stored[dim]
+        added, values = Region(name, tuple(offsets), tuple(sizes)), None
+        for start, local in weight.shards:
+            if common := added.overlap(start, tuple(local.shape)):
+                if values is None:  # With tokens in its columns it is BART's bias of the logits, which grows by zeros.
+                    values = added_rows(self._files, key, sizes[0], self._seed) if dim == 0 else torch.zeros(sizes)
+                destination = box_of(local, common.offsets_from(start), common.sizes)
+                destination.copy_(box_of(values, common.offsets_from(added.offsets), common.sizes))
+
+    def _read_source(self, source: str, weight: LocalWeight) -> None:
+        if source in self.match.converters:
+            weight.copy_from(self.match.converters[source](self._files.read)[source])
+        else:
+            for conversion in self.match.conversions[source]:
+                self._read_direct(conversion, weight)
 
     @torch.inference_mode()  # A new thread does not inherit it, and the tensors may have been made under it.
     def _read_direct(self, conversion: Conversion, weight: LocalWeight) -> None:
@@ -257,31 +335,10 @@ class _Reader:
         """The source holds a tied weight under several names. Taking the first is right only if they agree."""
         for other in sources[1:]:
             for offsets, local in weight.shards:
-                again = weight._replace(shards=[(offsets, torch.empty_like(local))])
-                if other in self.match.converters:
-                    again.copy_from(self.match.converters[other](self._files.read)[other])
-                else:
-                    for conversion in self.match.conversions[other]:
-                        self._read_direct(conversion, again)
+                again = weight._replace(shards=[(offsets, local.clone())])  # It keeps the rows of added tokens.
+                self._read_source(other, again)
                 if not torch.equal(again.shards[0][1], local):
                     raise IncompleteCheckpointError(
                         f"the model ties {summarize_names(sources)}, but {self._files.folder} holds different values "
                         "for them. Build the model with tie_word_embeddings=False."
                     )
-
-
-def _is_unset(weight: LocalWeight) -> bool:
-    """``materialize`` leaves NaN in what it has no value for."""
-    return any(bool(local.isnan().any()) for _, local in weight.shards)
-
-
-def _adopt_assets(parts: Sequence[nn.Module], folder: Store, location: str, is_coordinator: bool) -> None:
-    """Give the parts the source's generation config, as ``from_pretrained`` does, and keep its tokenizer."""
-    generation = read_json(folder, GENERATION_FILE)
-    assets = Assets(folder, location) if is_coordinator else None
-    for part in parts:
-        model, _ = transformers_model(part)
-        if assets:
-            ASSETS_OF_MODEL[model] = assets
-        if generation and model.can_generate() and own_generation_config(model) is None:
-            model.generation_config = GenerationConfig.from_dict(dict(generation))

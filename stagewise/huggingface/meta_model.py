@@ -97,10 +97,6 @@ class MetaModel:
         copies = self.base.all_tied_weights_keys
         return [tuple(sorted(names, key=copies.__contains__)) for names in groups.values() if len(names) > 1]
 
-    def keeps_float32(self, name: str, dtype: torch.dtype) -> bool:
-        """Whether ``from_pretrained(dtype=dtype)`` would leave this tensor in float32, as some routers need."""
-        return any(fnmatchcase(name, f"*{pattern}*") for pattern in self.base._get_dtype_plan(dtype))
-
     def config_files(self, dtype: torch.dtype, assets: Mapping[str, bytes]) -> dict[str, bytes]:
         """The files that stand beside the weights: the configs, and any code that the model came with."""
         config = copy.deepcopy(self._config)
@@ -129,6 +125,11 @@ class MetaModel:
         config._attn_implementation = "eager"  # Any other may need a GPU or a download, and none changes a name.
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             return self._architecture(config)
+
+
+def keeps_float32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Whether ``from_pretrained(dtype=dtype)`` would leave this tensor in float32, as some routers need."""
+    return any(fnmatchcase(name, f"*{pattern}*") for pattern in model._get_dtype_plan(dtype))
 
 
 def shapes_of(model: nn.Module) -> dict[str, Shape]:

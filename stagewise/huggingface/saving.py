@@ -13,7 +13,7 @@ from torch import nn
 
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.save.transformers_record import assets_of, transformers_model
-from stagewise.checkpoint.state.items import Models, as_parts, keys_by_parameter
+from stagewise.checkpoint.state.items import Models, as_parts, keys_by_parameter, layout_of
 from stagewise.checkpoint.storage import PathLike, open_store
 from stagewise.errors import ConfigError, IncompleteCheckpointError, KeyCollisionError
 from stagewise.huggingface.export_plan import ExportPlan, Output
@@ -43,6 +43,7 @@ def save_pretrained(
     *,
     model: Models,
     layout: Layout | None = None,
+    merge: bool = False,
     dtype: torch.dtype | None = None,
     tokenizer: Any = None,
     shard_bytes: int = SHARD_BYTES,
@@ -74,7 +75,9 @@ def save_pretrained(
     with collectives.all_or_none("looking at the model"):
         if not shard_bytes > 0:
             raise ConfigError(f"shard_bytes must be a positive number of bytes, not {shard_bytes!r}.")
-        parts = as_parts(model)
+        parts, layout = as_parts(model), layout_of(model, layout)
+        if merge:
+            raise ConfigError("an adapter cannot be merged yet.")
         whole = MetaModel.of_parts(parts)
         weights = local_weights(parts, subclasses=bool(whole.adapters))  # An adapter's base may be quantized.
         writer = FolderWriter(open_store(folder), adapter=bool(whole.adapters))

@@ -37,7 +37,7 @@ def materialize(parts: nn.Module | Sequence[nn.Module], device: Device, *, buffe
     modules = [parts] if isinstance(parts, nn.Module) else list(parts)
     values: dict[int, torch.Tensor] = {}
     for part in modules:
-        values |= _values_of(part, {name: t for name, t in computed_buffers(part).items() if t.is_meta})
+        values |= _values_of(part, {name: t for name, t in computed_buffers(part).items() if _is_computed(name, t)})
     restore_computed_buffers(modules)
     tensors = {id(t): t for part in modules for t in (*part.parameters(), *part.buffers())}
     tensors |= {id(t): t for part in modules for t in computed_buffers(part).values() if t.is_meta}
@@ -51,6 +51,11 @@ def materialize(parts: nn.Module | Sequence[nn.Module], device: Device, *, buffe
             _put_in_place(tensor, like(tensor, new), modules)
     for part in modules:
         part._apply(lambda tensor: tensor)  # FSDP and nn.RNN keep views of their parameters, and renew them here.
+
+
+def _is_computed(name: str, buffer: torch.Tensor) -> bool:
+    """peft keeps a copy of the embedding's rows that it trains, for ``unmerge``. ``load_pretrained`` fills that."""
+    return buffer.is_meta and ".trainable_tokens_original." not in name
 
 
 def _values_of(part: nn.Module, buffers: dict[str, torch.Tensor]) -> dict[int, torch.Tensor]:

@@ -12,7 +12,7 @@ from stagewise.checkpoint.format.key_patterns import container_prefix
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.format.subclasses.entries import is_stored_in_parts
 from stagewise.checkpoint.format.tensor_bytes import same_bits
-from stagewise.checkpoint.save.transformers_record import RECORD_KEY, Assets, unpack_assets
+from stagewise.checkpoint.save.transformers_record import RECORD_KEY, Assets
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file, locate_file
 from stagewise.checkpoint.storage.store import location_of
@@ -154,7 +154,7 @@ def _record(stored: StoredCheckpoint, config: PathLike | None) -> tuple[Mapping[
     """What describes the model, and the tokenizer and generation config that go with it."""
     record = stored.contents.details.get(RECORD_KEY, {})
     try:
-        assets = unpack_assets(record.get("assets", {}))
+        assets = Assets.from_record(record).files
     except (AttributeError, TypeError, ValueError, zlib.error):
         raise CorruptCheckpointError(f"the record of the model in {stored.store} cannot be read.") from None
     if record and (config is None or _is_job_file(config)):
@@ -170,7 +170,7 @@ def _record(stored: StoredCheckpoint, config: PathLike | None) -> tuple[Mapping[
     architectures = values.get("architectures")
     architecture = architectures[0] if isinstance(architectures, list) and architectures else None
     record = {"architecture": architecture, **record, "config": values}
-    return record, assets or Assets(folder, location).files
+    return record, assets or Assets.read(folder, location).files
 
 
 def _is_job_file(config: PathLike) -> bool:

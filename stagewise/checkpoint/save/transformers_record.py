@@ -7,12 +7,13 @@ import base64
 import json
 import logging
 import os
+import re
 import sys
 import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, Self
 
 from torch import nn
 
@@ -31,48 +32,99 @@ GENERATION_FILE = "generation_config.json"
 
 VOCABULARY_FILES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
-    *("vocab.json", "vocab.txt"),
+    *("vocab.json", "vocab.txt", "spm.model", "sentencepiece.model", "prophetnet.tokenizer", "vocab-src.json"),
 )
 """The files of which a tokenizer needs at least one."""
 
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("normalizer.json", "source.spm", "target.spm", "target_vocab.json", "vocab-tgt.json", "spm_char.model"),
+    *("bpe.codes", "dict.txt", "entity_vocab.json", "emoji.json", "byte_maps.json"),
+    *("word_shape.json", "word_pronunciation.json"),
     *("chat_template.jinja", "chat_template.json", *VOCABULARY_FILES),
 )
-"""Every file that a tokenizer may have."""
+"""The files that a tokenizer may have, beside its folder of further chat templates."""
 
-ASSET_FILES = (GENERATION_FILE, *TOKENIZER_FILES)
-"""The files of a model's folder that neither its modules nor its config hold."""
+PROCESSOR_FILES = (
+    *("preprocessor_config.json", "processor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
+)
+"""The files that say how a model's images, videos and sound are prepared."""
 
+_SOURCE_CONFIG = "config.json"
+_TEMPLATE = re.compile(r"additional_chat_templates/[^/\\\x00]+\.jinja")
+_SECOND_TOKENIZER = re.compile(r"\w+_tokenizer/(?P<file>.+)")
 _LARGEST_ASSET = 256 << 20
+_ATTRIBUTE = "_stagewise_assets"
 
 
+def is_tokenizer_file(name: str) -> bool:
+    return name in TOKENIZER_FILES or bool(_TEMPLATE.fullmatch(name))
+
+
+def is_processor_file(name: str) -> bool:
+    second = _SECOND_TOKENIZER.fullmatch(name)
+    return name in PROCESSOR_FILES or bool(second and second["file"] in TOKENIZER_FILES)
+
+
+def is_asset(name: str) -> bool:
+    """Whether a path in a model's folder is one of its small files. The source's config tells what has changed."""
+    return name in (GENERATION_FILE, _SOURCE_CONFIG) or is_tokenizer_file(name) or is_processor_file(name)
+
+
+def asset_names(folder: Store) -> list[str]:
+    names = folder.names()
+    for inner in [name for name in names if name.endswith(("_chat_templates", "_tokenizer"))]:
+        if folder.size(inner) is None:
+            names += [f"{inner}/{name}" for name in folder.child(inner).names()]
+    return sorted(filter(is_asset, names))
+
+
+@dataclass(frozen=True)
 class Assets:
-    """The tokenizer and generation config of a model's folder, kept in memory because the folder may move."""
+    """The small files of a model's folder, kept in memory because the folder may move."""
 
-    def __init__(self, folder: Store, source: str) -> None:
-        self.source = source
-        present = set(folder.names())
-        contents = {name: folder.read(name) for name in ASSET_FILES if name in present}
-        self.files = {name: content for name, content in contents.items() if content is not None}
+    source: str
+    files: dict[str, bytes]
+    own: tuple[str, ...] = ()
+    """The files that the user gave in place of the source's."""
+
+    @classmethod
+    def read(cls, folder: Store, source: str) -> Self:
+        contents = {name: folder.read(name) for name in asset_names(folder)}
+        return cls(source, {name: content for name, content in contents.items() if content is not None})
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """A record comes from a checkpoint, so only known names and bounded sizes are taken."""
+        files = {}
+        for name, packed in record.get("assets", {}).items():
+            if is_asset(name):
+                stream = zlib.decompressobj()
+                files[name] = stream.decompress(base64.b64decode(packed), _LARGEST_ASSET)
+                if not stream.eof:
+                    raise CorruptCheckpointError(f"the checkpoint's copy of {name!r} is not whole. Pass --tokenizer.")
+        return cls(str(record.get("source") or ""), files, tuple(filter(files.get, record.get("own_assets", ()))))
+
+    def with_own_files(self, own: Mapping[str, bytes]) -> Self:
+        """A tokenizer replaces all of the earlier one, and leaves the processor. A processor may replace both."""
+        kept = self.files
+        for is_of_kind in (is_tokenizer_file, is_processor_file):
+            if any(map(is_of_kind, own)):
+                kept = {name: content for name, content in kept.items() if not is_of_kind(name)}
+        return type(self)(self.source, kept | dict(own), (*(name for name in self.own if name in kept), *own))
+
+    def attach_to(self, model: nn.Module) -> None:
+        """As an attribute, which the parts of a split inherit."""
+        vars(model)[_ATTRIBUTE] = self
 
     @cached_property
     def packed(self) -> dict[str, str]:
         return {name: base64.b64encode(zlib.compress(content, 3)).decode() for name, content in self.files.items()}
 
 
-ASSETS_OF_MODEL: WeakKeyDictionary[nn.Module, Assets] = WeakKeyDictionary()
-
-
-def unpack_assets(packed: Mapping[str, str]) -> dict[str, bytes]:
-    """The files of a record. It comes from a checkpoint, so only known names and bounded sizes are taken."""
-    files = {}
-    for name in filter(packed.__contains__, ASSET_FILES):
-        stream = zlib.decompressobj()
-        files[name] = stream.decompress(base64.b64decode(packed[name]), _LARGEST_ASSET)
-        if not stream.eof:
-            raise CorruptCheckpointError(f"the checkpoint's copy of {name} is not whole. Pass --tokenizer.")
-    return files
+def kept_assets(model: nn.Module) -> Assets | None:
+    return vars(model).get(_ATTRIBUTE)
 
 
 def without_assets(details: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -110,9 +162,9 @@ def architecture_of(model: nn.Module) -> Any:
 def assets_of(model: Any) -> Assets | None:
     """Those that ``load_pretrained`` found, or else those of the folder that the model's config came from."""
     source = str(model.config.name_or_path)
-    if model not in ASSETS_OF_MODEL and os.path.isdir(source):
-        ASSETS_OF_MODEL[model] = Assets(open_store(source), source)
-    return ASSETS_OF_MODEL.get(model)
+    if kept_assets(model) is None and os.path.isdir(source):
+        Assets.read(open_store(source), source).attach_to(model)
+    return kept_assets(model)
 
 
 def own_generation_config(model: Any) -> Any:
@@ -142,6 +194,7 @@ def _record(model: Any, peft_model: Any) -> dict[str, Any]:
         "generation_config": json.loads(generation.to_json_string()) if generation else None,
         "source": assets.source if assets else str(model.config.name_or_path),
         "assets": assets.packed if assets else {},
+        "own_assets": list(assets.own) if assets else [],
     }
     if peft_model is not None:
         adapters = {name: config.to_dict() for name, config in peft_model.peft_config.items()}

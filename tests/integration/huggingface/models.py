@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import stagewise
+from stagewise.huggingface import build_on_meta
 
 TOKENS = torch.arange(24).reshape(2, 12)
 SIZES = {"vocab_size": 61, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -57,6 +58,22 @@ def empty_stages(source, pp_degree, ranks, lora=None, **options):
     parts = [part for rank in ranks for part in stagewise.split_model(model, layout, rank)]
     stagewise.materialize(parts, "cpu")
     return parts, layout
+
+
+def built(source, pp_degree=1, ranks=None, forward="own", **options):
+    """The steps of Pipeline.from_pretrained, by default with every stage in this process."""
+    model = build_on_meta(source, **options).eval()
+    layout = stagewise.plan_stages(model, pp_degree)
+    parts = []
+    for rank in range(pp_degree) if ranks is None else ranks:
+        parts += stagewise.split_model(model, layout, rank, forward=forward)
+    stagewise.materialize(parts, "cpu")
+    stagewise.load_pretrained(source, model=parts, layout=layout)
+    return parts, layout
+
+
+def state_of(parts):
+    return {name: tensor for part in parts for name, tensor in part.state_dict().items()}
 
 
 def stored_tensors(folder):

@@ -11,11 +11,12 @@ from safetensors.torch import save_file
 import stagewise
 from stagewise import ConfigError, IncompleteCheckpointError, load_pretrained, save_pretrained
 from stagewise.checkpoint import open_store
-from stagewise.huggingface import SafetensorsFolder, safetensors_files
+from stagewise.huggingface import SafetensorsFolder, build_on_meta, safetensors_files
 from stagewise.tools import export_pretrained
 from tests.integration.huggingface.models import (
     TOKENS,
     assert_identical,
+    built,
     empty_stages,
     loaded,
     make_source,
@@ -23,11 +24,6 @@ from tests.integration.huggingface.models import (
     stored_tensors,
 )
 from tests.unit.tools.samples import stock_save
-
-
-@pytest.fixture
-def source(tmp_path):
-    return tmp_path / "source"
 
 
 def rewrite(folder, change):
@@ -214,10 +210,10 @@ def test_lora_weights_from_the_meta_device_start_as_pefts_and_others_are_kept(so
     assert_identical(fresh.state_dict(), trained)
 
 
-def test_an_adapter_whose_start_depends_on_the_base_weights_is_refused(source):
+def test_an_adapter_whose_start_changes_the_base_weights_is_refused(source):
     make_source(source)
-    with pytest.raises(ConfigError, match="not that of plain LoRA"):
-        load_pretrained(source, model=unsplit(source, peft.LoraConfig(target_modules=["q_proj"], use_dora=True)))
+    with pytest.raises(ConfigError, match="pissa"):
+        build_on_meta(source, peft_config=peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa"))
 
 
 @pytest.mark.parametrize("shape", [(), (50,), (9, 40), (3, 5, 7), (2, 30, 40)])
@@ -253,11 +249,13 @@ def test_quantized_weights_are_refused_unless_only_an_adapter_is_written(source,
     assert_identical(stored_tensors(tmp_path / "out"), peft.get_peft_model_state_dict(adapted))
 
 
-def test_what_transformers_keeps_in_float32_is_not_rounded_in_silence(source, tmp_path, monkeypatch, caplog):
+def test_what_transformers_keeps_in_float32_is_not_rounded_in_silence(source, tmp_path, monkeypatch):
     original = make_source(source)
     monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["model.norm"])
     save_pretrained(tmp_path / "out", model=original, dtype=torch.bfloat16)
     dtypes = {key: tensor.dtype for key, tensor in stored_tensors(tmp_path / "out").items()}
     assert dtypes.pop("model.norm.weight") == torch.float32 and set(dtypes.values()) == {torch.bfloat16}
-    load_pretrained(source, model=unsplit(source, dtype=torch.bfloat16))
-    assert "model.norm.weight in float32" in caplog.text
+    with pytest.raises(ConfigError, match=r"model\.norm\.weight in float32"):
+        load_pretrained(source, model=unsplit(source, dtype=torch.bfloat16))
+    (part,), _ = built(source, dtype=torch.bfloat16)
+    assert_identical(part.state_dict(), loaded(source, dtype=torch.bfloat16).state_dict())
