@@ -27,6 +27,8 @@ class Layout:
     """Groups of keys that are one tensor in the unsplit model. A group is stored under its first key."""
     shared: tuple[str, ...] = ()
     """Keys that every stage holds: buffers of a parent whose children lie on several stages."""
+    transposes: tuple[tuple[str, str], ...] = ()
+    """Pairs of keys of which the second is the first, transposed. They train as a tie, and each is stored."""
 
     @property
     def pp_degree(self) -> int:
@@ -50,6 +52,7 @@ class Layout:
             "shapes": {name: None if shape is None else list(shape) for name, shape in self.shapes.items()},
             "ties": [list(tie) for tie in self.ties],
             "shared": list(self.shared),
+            **({"transposes": [list(pair) for pair in self.transposes]} if self.transposes else {}),
         }
 
     @classmethod
@@ -59,6 +62,7 @@ class Layout:
             shapes={name: None if shape is None else tuple(shape) for name, shape in data["shapes"].items()},
             ties=tuple(tuple(tie) for tie in data["ties"]),
             shared=tuple(data["shared"]),
+            transposes=tuple((first, second) for first, second in data.get("transposes", ())),
         )
 
     @cached_property

@@ -11,6 +11,7 @@ from stagewise.errors import ConfigError
 from stagewise.names import summarize_names
 from stagewise.pipeline.computed_buffers import compute_values, computed_buffers, laid_out_as
 from stagewise.pipeline.emptied_buffers import restore_computed_buffers
+from stagewise.pipeline.shared_memory import shared_memory
 from stagewise.pipeline.structure import like
 from stagewise.pipeline.wrappers import canonical_names
 
@@ -41,12 +42,21 @@ def materialize(parts: nn.Module | Sequence[nn.Module], device: Device, *, buffe
     restore_computed_buffers(modules)
     tensors = {id(t): t for part in modules for t in (*part.parameters(), *part.buffers())}
     tensors |= {id(t): t for part in modules for t in computed_buffers(part).values() if t.is_meta}
+    memory = shared_memory(tensor for tensor in tensors.values() if tensor.is_meta)
+    originals = {id(view): original for original, view in (*memory.aliases, *memory.transposes)}
+    transposed = {id(view) for _, view in memory.transposes}
+    placed: dict[int, torch.Tensor] = {}
     for key, tensor in tensors.items():
         target = device if buffer_device is None or isinstance(tensor, nn.Parameter) else buffer_device
         if key in values:
             new = laid_out_as(tensor, values[key].to(target))
+        elif key in originals:
+            new = placed[id(originals[key])].detach()
+            new = new.T if key in transposed else new
         else:
             new = _uninitialized(tensor, target) if tensor.is_meta else tensor.to(target)
+        if any(tensor is original for original in originals.values()):
+            placed[key] = new
         if new is not tensor:
             _put_in_place(tensor, like(tensor, new), modules)
     for part in modules:

@@ -11,6 +11,7 @@ from torch import nn
 from stagewise.errors import LayoutError
 from stagewise.names import suggest, summarize_names
 from stagewise.pipeline.layout import Layout, Stage
+from stagewise.pipeline.shared_memory import shared_memory
 from stagewise.pipeline.units import parents_of
 from stagewise.pipeline.wrappers import canonical_names
 
@@ -21,7 +22,7 @@ def describe(model: nn.Module, stages: Sequence[Stage]) -> Layout:
     _check_named_once(stages)
     state = named_state(model)
     shapes = {key: tuple(value.shape) if isinstance(value, torch.Tensor) else None for key, value in state.items()}
-    layout = Layout(tuple(stages), shapes, _ties(state))
+    layout = _with_ties(Layout(tuple(stages), shapes), state)
     parents = parents_of(name for stage in stages for name in stage.modules)
     unowned = [key for key in state if layout.owner(key) is None]
     orphans = [k for k in unowned if isinstance(state[k], nn.Parameter) or k.rpartition(".")[0] not in parents]
@@ -108,9 +109,20 @@ def _left_out(keys: Sequence[str], parents: set[str], stages: Sequence[Stage]) -
     )
 
 
-def _ties(state: dict[str, Any]) -> tuple[tuple[str, ...], ...]:
+def _with_ties(layout: Layout, state: dict[str, Any]) -> Layout:
+    memory = shared_memory(state.values())
+    original_of = {id(alias): id(original) for original, alias in memory.aliases}
     keys_of: dict[int, list[str]] = defaultdict(list)
     for key, value in state.items():
         if isinstance(value, torch.Tensor):
-            keys_of[id(value)].append(key)
-    return tuple(tuple(keys) for keys in keys_of.values() if len(keys) > 1)
+            keys_of[original_of.get(id(value), id(value))].append(key)
+    for pair in memory.overlaps:
+        keys = [key for parameter in pair for key in keys_of[id(parameter)]]
+        if len(set(map(layout.owner, keys))) > 1 and any(parameter.requires_grad for parameter in pair):
+            raise LayoutError(
+                f"{summarize_names(keys)} share memory, and neither is the other or its transpose, so on different "
+                "stages they would drift apart. Put them on one stage, or make them one parameter."
+            )
+    ties = tuple(tuple(keys) for keys in keys_of.values() if len(keys) > 1)
+    transposes = tuple((keys_of[id(first)][0], keys_of[id(second)][0]) for first, second in memory.transposes)
+    return replace(layout, ties=ties, transposes=transposes)

@@ -17,6 +17,7 @@ from stagewise.pipeline.autoforward.trace.forward_plan import ForwardPlan, plan_
 from stagewise.pipeline.emptied_buffers import notice_to_empty
 from stagewise.pipeline.layout import Layout, Stage
 from stagewise.pipeline.ownership import describe
+from stagewise.pipeline.shared_memory import shared_memory
 from stagewise.pipeline.structure import Copier, keep_modules, like
 from stagewise.pipeline.units import children, has_forward, has_state, parents_of
 
@@ -62,7 +63,12 @@ def split_model(
 
 
 def _part(model: nn.Module, stage: Stage, stage_of: Mapping[str, int], taken: set[nn.Parameter]) -> nn.Module:
+    memory = shared_memory(model.parameters())
+    views = {view for _, view in (*memory.aliases, *memory.transposes)}
+
     def share(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor in views:  # Each copy of a tie gets the whole gradient, so one memory would be stepped twice.
+            return like(tensor, tensor.detach().clone(memory_format=torch.contiguous_format))
         # Schedules scale, and FSDP shards, each stage's parameters in turn: one in two stages would get it twice.
         return like(tensor, tensor.detach().clone()) if tensor in taken else tensor
 
@@ -120,7 +126,7 @@ def _check_fit(model: nn.Module, layout: Layout, pp_rank: int) -> None:
         )
     actual = describe(model, layout.stages)
     changed = {key for key, _ in actual.shapes.items() ^ layout.shapes.items()}
-    changed |= {key for tie in set(actual.ties) ^ set(layout.ties) for key in tie}
+    changed |= {key for tie in {*actual.ties, *actual.transposes} ^ {*layout.ties, *layout.transposes} for key in tie}
     if changed:
         raise LayoutError(
             f"The layout was planned for another model: {summarize_names(changed)} differ in name, shape or tying. "

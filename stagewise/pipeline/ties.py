@@ -34,7 +34,8 @@ class TiedWeights:
         self._group = group
         self._alone = len(self._parts) == len(layout.stages)
         self._rank = 0 if self._alone else _pipeline_rank(layout, group, len(self._parts))
-        owners = [{name: stage for name in tie if (stage := layout.owner(name))} for tie in layout.ties]
+        groups, self._transposed = _with_transposes(layout)
+        owners = [{name: stage for name in tie if (stage := layout.owner(name))} for tie in groups]
         ties = [{name: 0 if self._alone else stage.rank for name, stage in tie.items()} for tie in owners]
         self._ties = [tie for tie in ties if self._rank in tie.values()]
         self._copies()
@@ -44,10 +45,10 @@ class TiedWeights:
         """Make every copy equal to that under the tie's first name. Call it once the weights are initialized."""
         for ranks, copies in self._copies():
             alike = self._survey(ranks, copies)[0]
-            value = _plain(copies[0], alike)
+            value = self._turned(copies[0], _plain(copies[0], alike))
             value = self._spread(value if self._rank == ranks[0] else torch.empty_like(value), ranks)
             for copy in copies:
-                _fill(copy, value, alike)
+                _fill(copy, self._turned(copy, value), alike)
 
     @torch.no_grad()
     def sum_gradients(self) -> None:
@@ -59,14 +60,14 @@ class TiedWeights:
             if not has_gradient:
                 continue
             gradients = [_dense_gradient(copy) for copy in copies]
-            total = _plain(gradients[0], alike)
-            for gradient in gradients[1:]:
-                total.add_(_plain(gradient, alike))
+            total = self._turned(copies[0], _plain(gradients[0], alike))
+            for copy, gradient in zip(copies[1:], gradients[1:], strict=True):
+                total.add_(self._turned(copy, _plain(gradient, alike)))
             for other in self._gather(total, ranks):
                 total.add_(other)
             self._spread(total, ranks)
-            for gradient in gradients:
-                _fill(gradient, total, alike)
+            for copy, gradient in zip(copies, gradients, strict=True):
+                _fill(gradient, self._turned(copy, total), alike)
 
     def duplicates(self) -> list[nn.Parameter]:
         """This rank's parameters to leave out of a gradient norm, so that each tie counts once."""
@@ -114,6 +115,7 @@ class TiedWeights:
             canonical = canonical_names(part)
             named = [*part.named_parameters(remove_duplicate=False), *part.named_buffers(remove_duplicate=False)]
             tensors.update((canonical(name), tensor) for name, tensor in named)
+        self._transposed_copies = {tensors[name] for name in self._transposed if name in tensors}
         mine = [[name for name, rank in tie.items() if rank == self._rank] for tie in self._ties]
         if missing := [name for names in mine for name in names if name not in tensors]:
             raise LayoutError(
@@ -125,9 +127,16 @@ class TiedWeights:
             for tie, names in zip(self._ties, mine, strict=True)
         ]
 
+    def _turned(self, copy: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """``value``, from the orientation of ``copy`` to that of the tie's first name, or back."""
+        return value.T if copy in self._transposed_copies else value
+
     def _survey(self, ranks: list[int], copies: list[torch.Tensor]) -> tuple[bool, bool]:
         """Agree with the other holders on whether all copies are sharded alike, and whether any has a gradient."""
-        facts = [(_sharding(c), _digest(c.dtype), int(c.requires_grad), int(c.grad is not None)) for c in copies]
+        facts = []
+        for copy in copies:
+            sharding = _sharding(copy) + (copy in self._transposed_copies)
+            facts.append((sharding, _digest(copy.dtype), int(copy.requires_grad), int(copy.grad is not None)))
         low, high = ([pick(column) for column in zip(*facts, strict=True)] for pick in (min, max))
         if len(ranks) > 1:
             bounds = torch.tensor([[-value for value in low], high], device=copies[0].device)
@@ -161,6 +170,16 @@ class TiedWeights:
             return value
         dist.recv(wire, group=self._group, group_src=ranks[0])
         return value.copy_(wire)
+
+
+def _with_transposes(layout: Layout) -> tuple[list[tuple[str, ...]], set[str]]:
+    """The groups of names that train as one weight, and those of the names that hold it transposed."""
+    groups, transposed = {tie[0]: tie for tie in layout.ties}, set[str]()
+    for first, second in layout.transposes:
+        others = groups.pop(second, (second,))
+        groups[first] = (*groups.get(first, (first,)), *others)
+        transposed.update(others)
+    return list(groups.values()), transposed
 
 
 def _pipeline_rank(layout: Layout, group: dist.ProcessGroup | None, part_count: int) -> int:
@@ -198,7 +217,7 @@ def _plain(tensor: torch.Tensor, alike: bool) -> torch.Tensor:
 
 def _fill(target: torch.Tensor, value: torch.Tensor, alike: bool) -> None:
     if isinstance(target, DTensor) and not alike:
-        whole = DTensor.from_local(value, target.device_mesh, [Replicate()] * target.device_mesh.ndim)
+        whole = DTensor.from_local(value.contiguous(), target.device_mesh, [Replicate()] * target.device_mesh.ndim)
         value = whole.redistribute(placements=target.placements).to_local()
     _plain(target, alike=True).copy_(value)
 
