@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Iterator
 from datetime import timedelta
@@ -21,7 +22,7 @@ from torchtitan.protocols.train_spec import TrainSpec
 from torchtitan.tools import utils as upstream_tools
 from torchtitan.train import Trainer
 
-from stagewise import ConfigError, StagewiseError, TiedWeights
+from stagewise import ConfigError, NonFiniteError, TiedWeights
 from torchtitan.stagewise import data, patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.registry import model_record, resolve_model
@@ -131,12 +132,13 @@ class StagewiseTrainer(Trainer):
         return metrics
 
     def require_finite_step(self) -> None:
-        """All ranks have the same gradient norm, so all raise. It waits for the device, so only a save asks."""
-        if not self._grad_norm.isfinite():
-            raise StagewiseError(
-                f"the gradient norm of step {self.step} is {self._grad_norm.item()}: the run has diverged. "
-                "It was not saved, and earlier checkpoints were kept. Launch again with a lower optimizer.lr."
-            )
+        """All ranks have the same values, so all raise. It waits for the device, so only a save or a log asks."""
+        for name, value in (("gradient norm", self._grad_norm.item()), ("loss", self.metrics_processor.last_loss)):
+            if not math.isfinite(value):
+                raise NonFiniteError(
+                    f"the {name} of step {self.step} is {value}: the run has diverged. "
+                    "It was not saved, and earlier checkpoints were kept. Launch again with a lower optimizer.lr."
+                )
 
     def _clip_grad_norm(self, parameters: list[nn.Parameter], max_norm: float, **options: Any) -> torch.Tensor:
         """Upstream's clipping, with each tied weight's gradients summed and counted once."""

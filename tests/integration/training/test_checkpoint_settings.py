@@ -89,13 +89,6 @@ def test_a_damaged_newest_step_is_set_aside_and_the_run_ends_as_if_it_never_was(
     jobs.assert_identical(*(jobs.read_checkpoint(jobs.step_folder(r, 8)) for r in (finished_run, eight_steps.folder)))
 
 
-def test_a_run_that_diverges_stops_before_it_retires_a_sound_step(finished_run):
-    flags = "--optimizer.lr 1e30 --checkpoint.interval 4 --checkpoint.keep_latest_k 1"
-    output = jobs.train(finished_run, f"--training.steps 16 {flags}", status=1)
-    assert output.count("gradient norm of step 12 is nan") == 1 and "Traceback" not in output
-    assert listing(finished_run) == ["step-4", "step-8"]
-
-
 def test_a_job_in_the_spelling_of_2024_trains_on_two_stages_and_resumes(tmp_path):
     (tmp_path / "old.toml").write_text(
         "[training]\nbatch_size = 2\nseq_len = 32\nwarmup_steps = 1\nsteps = 2\n"

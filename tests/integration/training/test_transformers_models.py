@@ -10,7 +10,7 @@ from tests.integration.commands.running import stagewise
 from tests.integration.training import jobs
 from tests.tiny_causal_lms import job_flags, save_tiny
 
-SMALL = "--checkpoint.initial_load_in_hf --training.seq_len 32 --training.local_batch_size 6 --checkpoint.interval 1"
+SMALL = "--training.seq_len 32 --training.local_batch_size 6 --checkpoint.interval 1"
 PROBE = "--experimental.custom_import tests.integration.commands.probe"
 PP = "--parallelism.pipeline_parallel_degree"
 

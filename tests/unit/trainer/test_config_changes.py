@@ -6,8 +6,9 @@ import transformers
 
 from torchtitan.stagewise.config import JobConfig, load_config
 from torchtitan.stagewise.models.registry import model_record, resolve_model
-from torchtitan.stagewise.state.config_changes import config_record, differences
+from torchtitan.stagewise.state.config_changes import config_record
 from torchtitan.stagewise.state.hf_import import details_of_hf
+from torchtitan.stagewise.state.mismatches import model_difference
 
 LLAMA_3_1_ROPE = {
     "rope_type": "llama3",
@@ -18,7 +19,7 @@ LLAMA_3_1_ROPE = {
 }
 
 
-@pytest.mark.parametrize(("rope", "expected"), [(LLAMA_3_1_ROPE, []), ({}, ["scaling_factor was 1.0 and is 8.0."])])
+@pytest.mark.parametrize(("rope", "expected"), [(LLAMA_3_1_ROPE, None), ({}, "scaling_factor was 1.0 and is 8.0")])
 def test_the_8b_flavor_is_llama_3_1_and_differs_from_llama_3_in_its_rope_scaling(tmp_path, rope, expected):
     transformers.LlamaConfig(
         vocab_size=128256,
@@ -29,14 +30,15 @@ def test_the_8b_flavor_is_llama_3_1_and_differs_from_llama_3_in_its_rope_scaling
         rope_parameters={"rope_theta": 500000.0, **rope},
     ).save_pretrained(tmp_path)
     job = {"model": model_record("llama3", "8B", resolve_model(load_config(["--model.flavor", "8B"]))[1])}
-    assert [text.partition(": ")[2] for text in differences(details_of_hf(tmp_path), job)] == expected
+    assert model_difference(details_of_hf(tmp_path), job) == expected
 
 
-def test_another_tokenizer_is_named_if_both_sides_record_theirs():
-    origin = {"tokenizer": ["old/tokenizer.json"], "tokenizer_fingerprint": "a"}
-    [warning] = differences(origin, {"tokenizer_fingerprint": "b"})
-    assert "old/tokenizer.json" in warning
-    assert not [*differences(origin, origin), *differences({}, origin), *differences(origin, {})]
+def test_settings_that_only_say_how_to_train_are_no_difference():
+    def details(**changes):
+        return {"model": {"args": {"config": transformers.LlamaConfig(**changes).to_dict()}}}
+
+    assert model_difference(details(), details(attention_dropout=0.1, pad_token_id=0, eos_token_id=7)) is None
+    assert model_difference(details(), details(hidden_act="gelu")) == "hidden_act was silu and is gelu"
 
 
 def test_the_recorded_config_holds_no_secret():

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torchtitan.stagewise.config.parallel_degrees import ranks_needed, world_size_problems
@@ -19,6 +19,10 @@ _SHARD = "parallelism.data_parallel_shard_degree"
 _REPLICATE = "parallelism.data_parallel_replicate_degree"
 _SCHEDULE = "parallelism.pipeline_parallel_schedule"
 _CSV = "parallelism.pipeline_parallel_schedule_csv"
+_ENABLE = "checkpoint.enable"
+_IN_HF = "checkpoint.initial_load_in_hf"
+_INITIAL = "checkpoint.initial_load_path"
+_RANDOM = "model.random_weights"
 _BATCH = "training.local_batch_size"
 _MICROBATCH = "parallelism.pipeline_parallel_microbatch_size"
 
@@ -26,7 +30,7 @@ _MICROBATCH = "parallelism.pipeline_parallel_microbatch_size"
 _NEEDS = (
     ("checkpoint.last_save_in_hf", "checkpoint.last_save_model_only", "the Hugging Face format holds weights only"),
     ("checkpoint.initial_load_in_hf", "checkpoint.initial_load_model_only", "that format holds weights only"),
-    ("checkpoint.initial_load_in_hf_quantized", "checkpoint.initial_load_in_hf", "no other format is quantized"),
+    ("checkpoint.load_only", "checkpoint.enable", "the job's folder is not read without it"),
     ("checkpoint.create_seed_checkpoint", "checkpoint.enable", "nothing is saved without it"),
 )
 
@@ -37,6 +41,8 @@ def combination_problems(config: JobConfig, job: Values) -> Iterator[Problem]:
     """``job`` holds the values of ``config`` by dotted key."""
     for rule in (
         _checkpoints,
+        _first_weights,
+        _best_steps,
         _degrees,
         _sequences,
         _pipeline,
@@ -52,10 +58,25 @@ def combination_problems(config: JobConfig, job: Values) -> Iterator[Problem]:
     yield from world_size_problems(config, ranks_needed(config))
 
 
+def overruled_settings(job: Values, written: Collection[str]) -> Iterator[Problem]:
+    """Values that would have no effect. As defaults they are fine, but a user who wrote one expects it to hold."""
+    if _IN_HF in written and not job[_IN_HF] and _loads_pretrained_flavor(job):
+        yield Problem(
+            (_IN_HF, "model.flavor"),
+            f'model.flavor = "pretrained" loads its weights, and {_IN_HF} = false does not stop that. '
+            f"Drop the key, or add --{_RANDOM} to train from scratch.",
+        )
+    early, limit = "optimizer.early_step_in_backward", "training.max_norm"
+    if job[early] and limit in written and job[limit] != math.inf:
+        yield Problem(
+            (early, limit),
+            f"{early} applies each gradient before their norm is known, so {limit} = {job[limit]} cannot clip them. "
+            f"Turn it off, or add --{limit} inf.",
+        )
+
+
 def idle_settings(job: Values) -> Iterator[str]:
     """Settings that are legal, but do not do what their user must expect."""
-    if job["checkpoint.initial_load_path"] and not job["checkpoint.enable"]:
-        yield "checkpoint.initial_load_path is ignored without checkpoint.enable: training starts from random weights."
     if job["memory_estimation.enable"]:
         yield "memory_estimation.enable is ignored: only a script in torchtitan's repository reads it."
 
@@ -64,15 +85,46 @@ def _checkpoints(job: Values) -> Iterator[Problem]:
     for switch, needed, reason in _NEEDS:
         if job[switch] and not job[needed]:
             yield Problem((switch, needed), f"{switch} needs {needed}, because {reason}. Add --{needed}.")
-    by = "checkpoint.keep_best_by"
-    if job["checkpoint.keep_best"] and job[by] == "val_loss" and not job["validation.enable"]:
-        yield Problem((by, "validation.enable"), f'{by} = "val_loss" needs validation. Add --validation.enable.')
+    step = "checkpoint.load_step"
+    if job[step] != -1 and not job[_ENABLE]:
+        yield Problem((step, _ENABLE), f"{step} needs {_ENABLE}, because the job's folder is not read without it.")
     seed = "checkpoint.create_seed_checkpoint"
     if job[seed] and job["checkpoint.load_only"]:
         yield Problem((seed, "checkpoint.load_only"), f"{seed} saves, which checkpoint.load_only forbids. Drop one.")
     if job[seed] and (split := [key for key in (_PP, _REPLICATE, _SHARD, _CP, _TP, _EP, _ETP) if job[key] > 1]):
         flags = " ".join(f"--{key} 1" for key in split)
         yield Problem((seed, *split), f"{seed} builds the whole model on one rank. Add {flags}.")
+
+
+def _first_weights(job: Values) -> Iterator[Problem]:
+    for source in (_IN_HF, _INITIAL):
+        if job[_RANDOM] and job[source]:
+            yield Problem((_RANDOM, source), f"{_RANDOM} and {source} both say which weights to start from. Keep one.")
+    quantized = "checkpoint.initial_load_in_hf_quantized"
+    if job[quantized] and not (job[_IN_HF] or _loads_pretrained_flavor(job)):
+        yield Problem(
+            (quantized, _IN_HF), f"{quantized} needs {_IN_HF}, because no other format is quantized. Add --{_IN_HF}."
+        )
+
+
+def _loads_pretrained_flavor(job: Values) -> bool:
+    return job["model.flavor"].lower() == "pretrained" and not job[_INITIAL] and not job[_RANDOM]
+
+
+def _best_steps(job: Values) -> Iterator[Problem]:
+    by, interval, every = "checkpoint.keep_best_by", "checkpoint.interval", "validation.freq"
+    if not job["checkpoint.keep_best"] or job[by] != "val_loss":
+        return
+    if not job["validation.enable"]:
+        yield Problem((by, "validation.enable"), f'{by} = "val_loss" needs validation. Add --validation.enable.')
+    last = job["training.steps"]
+    first_with_both = math.lcm(job[interval], job[every]) if job[interval] else math.inf
+    if first_with_both > last and last % job[every] and last > 1:
+        yield Problem(
+            (by, interval, every),
+            f'{by} = "val_loss" would keep nothing: with {interval} = {job[interval]} and {every} = {job[every]}, '
+            f"none of the {last} steps is both saved and validated. Give the two the same value.",
+        )
 
 
 def _degrees(job: Values) -> Iterator[Problem]:

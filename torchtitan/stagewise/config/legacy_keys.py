@@ -37,6 +37,8 @@ class Retired:
 
     kind: Any
     consequence: Callable[[Any], str | None] = lambda value: None
+    refusal: Callable[[Any], str | None] = lambda value: None
+    """Why the job cannot run with this value: to ignore it would train another model."""
 
 
 def _microbatch_size(count: Setting, job: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,10 +84,7 @@ def _float8(enable: Setting, job: Mapping[str, Any]) -> dict[str, Any]:
 def _other_norm(norm: str) -> str | None:
     if norm.endswith("rmsnorm"):
         return None
-    return (
-        "THE MODEL WILL DIFFER from the one this job trained in 2024. Llama now always uses RMSNorm, "
-        "so that job's losses and checkpoints do not carry over"
-    )
+    return "Llama now always uses RMSNorm. Remove the key to train that model, which this job's checkpoints do not fit"
 
 
 def _other_scaling(scaling: str) -> str | None:
@@ -95,7 +94,7 @@ def _other_scaling(scaling: str) -> str | None:
 def _other_mask(mask: str) -> str | None:
     if mask == "causal":
         return None
-    return "THE MODEL WILL DIFFER: tokens attend across documents, unless model.flavor names a block-causal model"
+    return "model.flavor now chooses the mask. Remove the key, and name a block-causal flavor such as 8B_flex"
 
 
 def _module_name(path: str) -> str:
@@ -117,10 +116,10 @@ OLD_KEYS: dict[str, Renamed | Derived | Retired] = {
     "job.print_args": Renamed("job.print_config"),
     "model.tokenizer_path": Renamed("model.hf_assets_path"),
     "model.norm_type": Retired(
-        Literal["rmsnorm", "compiled_rmsnorm", "fused_rmsnorm", "layernorm", "np_layernorm"], _other_norm
+        Literal["rmsnorm", "compiled_rmsnorm", "fused_rmsnorm", "layernorm", "np_layernorm"], refusal=_other_norm
     ),
     "model.use_flex_attn": Retired(bool, lambda on: "model.flavor now chooses the attention kernel" if on else None),
-    "model.attn_mask_type": Retired(Literal["causal", "block_causal"], _other_mask),
+    "model.attn_mask_type": Retired(Literal["causal", "block_causal"], refusal=_other_mask),
     "profiling.run_profiler": Renamed("profiling.enable_profiling"),
     "experimental.torch_spmd": Retired(bool),
     "lr_scheduler.lr_min": Renamed("lr_scheduler.min_lr_factor"),

@@ -9,7 +9,7 @@ from typing import Any
 from torchtitan.config import ConfigManager
 
 from stagewise.names import printable
-from torchtitan.stagewise.config.conflict_checks import combination_problems, idle_settings
+from torchtitan.stagewise.config.conflict_checks import combination_problems, idle_settings, overruled_settings
 from torchtitan.stagewise.config.dotted_keys import Keys, custom_keys
 from torchtitan.stagewise.config.flags import Flag, flag_settings, split_flags
 from torchtitan.stagewise.config.legacy_keys import PP_DEGREE
@@ -61,6 +61,7 @@ def load_config(argv: Sequence[str]) -> JobConfig:
     _refuse(limit_problems(values), translation.settings, name)
     config = _build(keys, values, name)
     _refuse(combination_problems(config, values), translation.settings, name)
+    _refuse(overruled_settings(values, translation.settings), translation.settings, name)
     if not module and not config.experimental.custom_import:
         _refuse(registered_name_problems(config, spec=None), translation.settings, name)
     if world_size:

@@ -124,6 +124,8 @@ def _retire(result: Translation, rules: Mapping[str, object]) -> None:
     harmless = []
     for key, rule in rules.items():
         if isinstance(rule, Retired) and (old := result.settings.pop(key, None)):
+            if refusal := rule.refusal(old.value):
+                raise old.error(f"{key} = {as_toml(old.value)} would be ignored: {refusal}.")
             if consequence := rule.consequence(old.value):
                 result.warnings.append(f"{old.where}: {key} = {as_toml(old.value)} is ignored: {consequence}.")
             else:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 from torchtitan.stagewise.config.schema import JobConfig, Parallelism
 from torchtitan.stagewise.config.settings import Problem
@@ -17,7 +18,7 @@ def ranks_needed(config: JobConfig) -> int:
 
 def check_world_size(config: JobConfig, world_size: int) -> None:
     """Raise `ConfigError` unless the job can run on ``world_size`` ranks."""
-    for problem in world_size_problems(config, world_size):
+    for problem in chain(world_size_problems(config, world_size), _accumulation_problems(config, world_size)):
         raise problem.error({}, config.job.config_file or "the default job")
 
 
@@ -38,7 +39,7 @@ def world_size_problems(config: JobConfig, world_size: int) -> Iterator[Problem]
             f"checkpoint.create_seed_checkpoint runs on 1 rank, not {world_size}. Start it with NGPU=1.",
         )
     else:
-        yield from _batch_problems(config, degrees[_REPLICATE] * degrees[_SHARD] * (world_size // needed))
+        yield from _batch_problems(config, _data_parallel_degree(config, world_size))
 
 
 def fill_in_replicas(config: JobConfig, world_size: int) -> None:
@@ -57,6 +58,23 @@ def _batch_problems(config: JobConfig, data_parallel: int) -> Iterator[Problem]:
             f"{_ranks(data_parallel, 'data-parallel ')}. Use {math.ceil(total / one_pass) * one_pass}, "
             "or -1 for one local batch on each.",
         )
+
+
+def _accumulation_problems(config: JobConfig, world_size: int) -> Iterator[Problem]:
+    """More ranks can mend this one, so it is known only at the launch."""
+    total = config.training.global_batch_size
+    one_pass = config.training.local_batch_size * _data_parallel_degree(config, world_size)
+    if config.optimizer.early_step_in_backward and total > one_pass:
+        yield Problem(
+            ("optimizer.early_step_in_backward", "training.global_batch_size"),
+            f"optimizer.early_step_in_backward steps in every backward pass, and training.global_batch_size = {total} "
+            f"takes {total // one_pass} of them on {_ranks(world_size)}. Turn it off, or use a batch of {one_pass}.",
+        )
+
+
+def _data_parallel_degree(config: JobConfig, world_size: int) -> int:
+    degrees = _least_degrees(config.parallelism)
+    return degrees[_REPLICATE] * degrees[_SHARD] * (world_size // ranks_needed(config))
 
 
 def _least_degrees(parallelism: Parallelism) -> dict[str, int]:

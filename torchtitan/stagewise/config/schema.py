@@ -20,6 +20,9 @@ class Model(upstream.Model):
     dropout: float = 0.0
     """Dropout on the output of each attention and feed-forward block."""
 
+    random_weights: bool = False
+    """Take only the sizes and the tokenizer of the "pretrained" flavor, and start from random weights."""
+
 
 @dataclass
 class Training(upstream.Training):
@@ -91,6 +94,9 @@ class Checkpoint(upstream.Checkpoint):
 
     link_frozen: bool = True
     """Hard-link frozen weights to the previous step's file instead of writing them again."""
+
+    allow_mismatch: list[Literal["model", "tokenizer"]] = field(default_factory=list)
+    """Load weights although they were trained with other model settings, such as RoPE's, or with other token ids."""
 
     timeout_seconds: int = 1800
     """How long a rank waits for the others during a save or a load."""

@@ -34,7 +34,7 @@ def _run(argv: Sequence[str]) -> None:
     trainer = StagewiseTrainer(config)
     try:
         if config.checkpoint.create_seed_checkpoint:
-            trainer.checkpointer.save(0, last_step=True)
+            trainer.checkpointer.save_seed()
         else:
             trainer.train()
     finally:

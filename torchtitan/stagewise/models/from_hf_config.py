@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from torchtitan.models.llama3.model.args import RoPEScalingArgs
+from torchtitan.models.llama3.model.args import RoPEScalingArgs, TransformerModelArgs
 from torchtitan.models.moe import MoEArgs
 from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
 from torchtitan.protocols.model import BaseModelArgs
@@ -51,6 +51,11 @@ def model_from_config(config: ModelConfig) -> tuple[str, BaseModelArgs]:
     if _rope_type(config) != "default":
         raise _cannot(config, f"{_rope_type(config)} RoPE scaling")
     return "qwen3", Qwen3ModelArgs(head_dim=head, **sizes, **(_experts(config) if family == "qwen3_moe" else {}))
+
+
+def is_convertible(args: BaseModelArgs) -> bool:
+    """Whether a ``config.json`` can describe a model of this family."""
+    return isinstance(args, TransformerModelArgs | Qwen3ModelArgs)
 
 
 def hf_config(args: BaseModelArgs, shapes: Mapping[str, tuple[int, ...] | None]) -> dict[str, Any] | None:

@@ -52,9 +52,6 @@ def build_causal_lm(args: TransformersArgs) -> nn.Module:
     from transformers import AutoModelForCausalLM
 
     config = _read_config(args._folder)
-    text = config.get_text_config(decoder=True)
-    if getattr(text, "output_router_logits", False):
-        text.output_router_logits = False
     return AutoModelForCausalLM.from_config(config, dtype=torch.get_default_dtype(), trust_remote_code=False)
 
 
@@ -106,7 +103,10 @@ def check_transformers_job(model: Any, args: TransformersArgs, config: JobConfig
             raise ConfigError(f"{problem} Lower it.")
         logger.warning("%s", problem)
     if args.config.get("text_config", args.config).get("output_router_logits"):
-        logger.warning("The loss is the cross-entropy alone: output_router_logits and its balancing loss are off.")
+        raise ConfigError(
+            f"{name} asks for a balancing loss, and the trainer's loss is the cross-entropy alone. To train without "
+            'it, set "output_router_logits": false in its config.json.'
+        )
 
 
 def _read_config(folder: str) -> Any:

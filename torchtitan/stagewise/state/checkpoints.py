@@ -6,25 +6,20 @@ import os
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
 
 import torch
 from torchtitan.config import TORCH_DTYPE_MAP
 
-from stagewise import Checkpointer, ConfigError, KeepBest, LoadReport, SaveSchedule, load
-from stagewise.checkpoint import Collectives, Item, PathLike, collect
-from stagewise.huggingface import CONFIG_FILE, model_folder, model_folder_on_all_ranks
+from stagewise import Checkpointer, KeepBest, LoadReport, SaveSchedule
+from stagewise.checkpoint import Collectives, DivergenceRecord, Item, collect, resume_job
+from stagewise.huggingface import CONFIG_FILE
 from stagewise.names import printable
-from torchtitan.stagewise.models.registry import PRETRAINED, TRANSFORMERS, model_record
-from torchtitan.stagewise.models.transformers_model import TransformersArgs
-from torchtitan.stagewise.state.config_changes import config_changes, differences
+from torchtitan.stagewise.state.config_changes import config_changes
 from torchtitan.stagewise.state.hf_export import export_to_hf
-from torchtitan.stagewise.state.hf_import import details_of_hf, load_hf_weights
+from torchtitan.stagewise.state.initial_load import InitialLoad
 from torchtitan.stagewise.state.job_state import JobState, TrainerState
 
 logger = logging.getLogger("stagewise")
-
-_ALL_BUT_WEIGHTS = ("optimizer", "extra", "per_rank")
 
 
 class JobCheckpoints:
@@ -65,60 +60,43 @@ class JobCheckpoints:
                 )
             )
             self._ranks = Collectives(self._checkpointer.process_group)
+            self._initial = InitialLoad(trainer, self._ranks)
+            self._divergence = DivergenceRecord(
+                self._checkpointer.folder.store if self.saves else trainer.job_config.job.dump_folder,
+                trainer.details["config"] | {"metrics": None},  # Their colours follow the terminal.
+            )
             self._checkpointer.audit()
             self._resources = resources.pop_all()
 
     def load(self, step: int = -1) -> None:
         """Resume from the job's folder or, if that has no checkpoint, start from the initial one."""
         settings, trainer = self._settings, self._trainer
-        wants_initial = settings.initial_load_path or settings.initial_load_in_hf
-        excluded = set(settings.exclude_from_loading)
-        if not settings.enable:
-            if wants_initial:
-                logger.warning("checkpoint.enable is off, so the initial checkpoint is not loaded.")
-        elif report := self._checkpointer.resume(
-            None if step == -1 else step, exclude=excluded & {"model", "optimizer"}, once=True
-        ):
-            if wants_initial:
-                logger.info("The job's own folder has a checkpoint, so the initial one is not used.")
-            self._go_on_from(report, excluded)
-            if self.saves and settings.last_save_in_hf and report.step == trainer.job_config.training.steps:
-                self._make_up_export(report.step)
-        elif settings.initial_load_in_hf:
-            self._load_from_hf(settings.initial_load_path or trainer.job_config.model.hf_assets_path)
-        elif settings.initial_load_path:
-            self._load_initial(settings.initial_load_path, excluded)
+        report, excluded = None, set(settings.exclude_from_loading)
+        if settings.enable:
+            report, excluded = resume_job(self._checkpointer, None if step == -1 else step, excluded, saves=self.saves)
         else:
-            logger.info("No checkpoint in %s: starting from scratch.", self._checkpointer.folder.store)
-            if trainer.job_config.model.flavor == PRETRAINED:
-                logger.warning("The weights are random. For the pretrained ones, add --checkpoint.initial_load_in_hf.")
+            logger.info("checkpoint.enable is off, so this job neither resumes nor saves.")
+        if report:
+            self._resume(report, excluded)
+        elif settings.initial_load_path and not settings.initial_load_model_only:
+            report = self._initial.load_checkpoint(excluded & {"model", "optimizer"})
+            if "model" in excluded:
+                self._initial.load_pretrained_flavor()
+            self._go_on_from(report, excluded)
+        elif not self._initial.load_weights():
+            logger.info("No checkpoint to load: starting from scratch.")
+        self._divergence.refuse_repeat(trainer.step)
         trainer.metrics_processor.start(trainer.step, trainer.device, trainer.layout.stages[-1].rank)
 
+    def save_seed(self) -> None:
+        """Save the weights that a first launch would start from, as step 0."""
+        self._initial.load_weights()
+        self.save(0, last_step=True)
+
     def save(self, curr_step: int, last_step: bool = False) -> None:
-        """Called after every step. One that saves nothing takes a single small collective."""
-        if self._checkpointer.has_failed:
-            self._schedule.request_save()  # So that all ranks come to raise the error.
-        decision = self._schedule.decide(curr_step)
-        self.told_to_stop = decision.stop and not last_step
-        first = curr_step == 1 and self._settings.enable_first_step_checkpoint
-        shares = decision.save or last_step or first
-        if not self.saves or not (shares or decision.snapshot):
-            return
-        self._checkpointer.raise_if_failed()
-        self._trainer.require_finite_step()
-        if not shares:
-            self._take_snapshot(curr_step)
-            return
-        metrics = self._trainer.metrics_of_step(validate=not decision.stop)  # A stop signal leaves no time.
-        started = time.monotonic()
-        if last_step and (self._settings.last_save_model_only or curr_step == 0):
-            self._save_weights(curr_step, metrics)
-        else:
-            shared, own = self._state.capture()
-            self._checkpointer.save(
-                curr_step, extra=shared, per_rank=own, details=self._trainer.details, metrics=metrics
-            )
-        self._blocked = curr_step, time.monotonic() - started
+        """Called after every step. One that neither saves nor logs takes a single small collective."""
+        with self._divergence.watching(curr_step):
+            self._after_step(curr_step, last_step)
 
     def maybe_wait_for_staging(self) -> None:
         """Called before every optimizer step."""
@@ -136,7 +114,48 @@ class JobCheckpoints:
     def close(self) -> None:
         self._resources.close()
 
+    def _after_step(self, curr_step: int, last_step: bool) -> None:
+        if self._checkpointer.has_failed:
+            self._schedule.request_save()  # So that all ranks come to raise the error.
+        decision = self._schedule.decide(curr_step)
+        self.told_to_stop = decision.stop and not last_step
+        first = curr_step == 1 and self._settings.enable_first_step_checkpoint
+        shares = decision.save or last_step or first
+        if not self.saves or not (shares or decision.snapshot):
+            if last_step or self._trainer.metrics_processor.should_log(curr_step):
+                self._trainer.require_finite_step()
+                self._checkpointer.require_finite()  # A save or a snapshot does this itself.
+            return
+        self._checkpointer.raise_if_failed()
+        self._trainer.require_finite_step()
+        if not shares:
+            self._take_snapshot(curr_step)
+            return
+        metrics = self._trainer.metrics_of_step(validate=not decision.stop)  # A stop signal leaves no time.
+        started = time.monotonic()
+        if last_step and (self._settings.last_save_model_only or curr_step == 0):
+            self._save_weights(curr_step, metrics)
+        else:
+            shared, own = self._state.capture()
+            self._checkpointer.save(
+                curr_step, extra=shared, per_rank=own, details=self._trainer.details, metrics=metrics
+            )
+        self._blocked = curr_step, time.monotonic() - started
+
+    def _resume(self, report: LoadReport, excluded: set[str]) -> None:
+        settings = self._settings
+        self._checkpointer.wait()  # A resume may complete a save, over the group that is needed next.
+        if "model" in excluded:
+            self._initial.load_weights()
+        elif settings.initial_load_path or settings.initial_load_in_hf:
+            logger.info("The job's own folder has a checkpoint, so the initial one is not used.")
+        self._go_on_from(report, excluded)
+        if self.saves and settings.last_save_in_hf and report.step == self._trainer.job_config.training.steps:
+            self._make_up_export(report.step)
+
     def _go_on_from(self, report: LoadReport, excluded: set[str]) -> None:
+        if "model" not in excluded:
+            self._initial.require_match(report.path, report.details)
         self._state.restore(report, excluded)
         trainer = self._trainer
         what = "" if report.has_optimizer else ", weights only,"
@@ -146,48 +165,6 @@ class JobCheckpoints:
         )
         if changes := config_changes(report.details.get("config"), trainer.details["config"]):
             logger.info("The config has changed since that step: %s.", printable("; ".join(changes)))
-        self._warn_of_differences(report.details)
-
-    def _warn_of_differences(self, origin: Mapping[str, Any]) -> None:
-        for difference in differences(origin, self._trainer.details):
-            logger.warning("%s", printable(difference))
-
-    def _load_initial(self, path: str, excluded: set[str]) -> None:
-        trainer, weights_only = self._trainer, self._settings.initial_load_model_only
-        unread = _ALL_BUT_WEIGHTS if weights_only else excluded & {"model", "optimizer"}
-        report = load(
-            path,
-            model=trainer.model_parts,
-            optimizer=trainer.optimizers,
-            layout=trainer.layout,
-            exclude=unread,
-            require_optimizer=False,
-            process_group=self._ranks.group,
-        )
-        if weights_only:
-            logger.info("Loaded weights only from %s: the optimizer, schedule and data start afresh.", report.path)
-            self._warn_of_differences(report.details)
-        else:
-            self._go_on_from(report, excluded)
-
-    def _load_from_hf(self, source: str) -> None:
-        trainer = self._trainer
-        if isinstance(trainer.model_args, TransformersArgs):
-            from stagewise import load_pretrained  # It imports transformers, which would delay every other job.
-
-            load_pretrained(source, model=trainer.model_parts, layout=trainer.layout, process_group=self._ranks.group)
-            read_details = _details_of_transformers
-        else:
-            model_folder_on_all_ranks(source, self._ranks)
-            model = trainer.model_parts, trainer.layout, trainer.model_spec, trainer.model_args
-            with self._ranks.all_or_none("loading the pretrained weights"):
-                load_hf_weights(*model, source, self._settings.initial_load_in_hf_quantized)
-            read_details = details_of_hf
-        logger.info("Loaded weights only from %s: the optimizer, schedule and data start afresh.", source)
-        try:
-            self._warn_of_differences(self._ranks.on_coordinator("reading config.json", lambda: read_details(source)))
-        except ConfigError as error:
-            logger.warning("The model's settings cannot be compared with those of its weights: %s", error)
 
     def _take_snapshot(self, step: int) -> None:
         started = time.monotonic()
@@ -222,8 +199,3 @@ class JobCheckpoints:
         logger.info("Wrote the weights to %s in Hugging Face's format too.", folder)
         for note in written.notes:
             logger.warning("%s", note)
-
-
-def _details_of_transformers(name_or_folder: PathLike) -> dict[str, Any]:
-    model_args = TransformersArgs.from_folder(str(model_folder(name_or_folder, weights=False)))
-    return {"model": model_record(TRANSFORMERS, PRETRAINED, model_args)}

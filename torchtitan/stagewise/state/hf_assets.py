@@ -42,7 +42,8 @@ def tokenizer_details(location: str) -> dict[str, Any]:
     """What a checkpoint records of the tokenizer there, if there is one."""
     try:
         if "://" in location:
-            return {"tokenizer": find_tokenizer(location)}
+            files = find_tokenizer(location)
+            return tokenizer_record(_open_files(_tokenizer_files(files, []))) | {"tokenizer": files}
         return tokenizer_record(_open_tokenizer(location))
     except ConfigError:
         return {"tokenizer": []}

@@ -13,10 +13,11 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
-from stagewise import Layout, LoadReport
+from stagewise import ConfigError, Layout, LoadReport
+from stagewise.checkpoint import random_state, restore_random_state
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.data import TrainingLoader
-from torchtitan.stagewise.models.seeds import random_state, reseed, restore_random_state
+from torchtitan.stagewise.models.seeds import reseed
 from torchtitan.stagewise.state.metrics import Metrics
 
 logger = logging.getLogger("stagewise")
@@ -38,10 +39,12 @@ class TrainerState(Protocol):
     optimizers: OptimizersContainer
     lr_schedulers: LRSchedulersContainer
     dataloader: Any
+    tokenizer: Any
     metrics_processor: Metrics
     seed: int
     step: int
     tokens_per_step: int
+    gradient_accumulation_steps: int
     details: dict[str, Any]
     """What each checkpoint records of the model, the tokenizer and the config."""
 
@@ -57,6 +60,7 @@ class JobState:
         self._groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         self._configured = [_hyperparameters(group) for group in self._groups]
         self._derive_random_state()
+        trainer.details["global_batch_size"] = self._batch_of_one_pass() * trainer.gradient_accumulation_steps
 
     def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The state that all ranks share, under upstream's keys, and this rank's own."""
@@ -77,6 +81,8 @@ class JobState:
         trainer, extra = self._trainer, report.extra
         progress = extra.get("train_state", {})
         step = int(progress.get("step", report.step or report.details.get("step", 0)))
+        if step and "train_state" not in excluded:
+            self._keep_global_batch(report)
         tokens = int(progress.get("ntokens_seen", step * trainer.tokens_per_step))
         if report.format_version is None and "ntokens_seen" in progress:  # Upstream saves one rank's count.
             tokens *= extra.get("dataloader", {}).get("world_size", 1)
@@ -103,6 +109,29 @@ class JobState:
         if then != now:
             return f"saved as {then}, resumed as {now}"
         return f"{now}, as saved" if report.layout.stages == layout.stages else f"{now}, with other stage boundaries"
+
+    def _batch_of_one_pass(self) -> int:
+        return self._trainer.job_config.training.local_batch_size * _replicas(self.degrees)
+
+    def _keep_global_batch(self, report: LoadReport) -> None:
+        """Unless the config names a batch, gradient accumulation makes up for fewer replicas or smaller passes."""
+        trainer, one_pass, batch = self._trainer, self._batch_of_one_pass(), _saved_global_batch(report)
+        config, key = trainer.job_config, "training.global_batch_size"
+        if config.training.global_batch_size != -1 or batch in (None, one_pass):
+            return
+        if batch % one_pass or config.optimizer.early_step_in_backward:
+            obstacle = (
+                "which does not divide that" if batch % one_pass else "and early_step_in_backward allows only one"
+            )
+            raise ConfigError(
+                f"the run's global batch is {batch} samples. A pass of this launch takes {one_pass} "
+                f"(training.local_batch_size = {config.training.local_batch_size} x {_replicas(self.degrees)} "
+                f"data-parallel), {obstacle}. To keep the batch, change training.local_batch_size or the number of "
+                f"ranks. To change it, add --{key} {one_pass}."
+            )
+        trainer.gradient_accumulation_steps = batch // one_pass
+        trainer.tokens_per_step, trainer.details["global_batch_size"] = batch * config.training.seq_len, batch
+        logger.info("The run keeps its global batch of %d, in %d passes. %s changes it.", batch, batch // one_pass, key)
 
     def _derive_random_state(self) -> None:
         # The ranks of one tensor-parallel group share a stream, as they compute parts of the same layers.
@@ -140,15 +169,38 @@ class JobState:
     def _restore_data(self, report: LoadReport, tokens: int) -> None:
         loader = self._trainer.dataloader
         if not isinstance(loader, TrainingLoader):
-            if "dataloader" not in report.per_rank:
-                logger.warning("The custom data loader has no saved position for this layout, and starts over.")
-            loader.load_state_dict(report.per_rank.get("dataloader", {}))
+            self._restore_custom_data(report)
         elif report.format_version is not None and "dataloader" in report.extra:
             loader.load_state_dict(report.extra["dataloader"])
         else:
             samples = tokens // self._trainer.job_config.training.seq_len
             logger.warning("The checkpoint has no Stagewise data position. Going on after %d samples.", samples)
             loader.skip_to(samples)
+
+    def _restore_custom_data(self, report: LoadReport) -> None:
+        """Each rank saved its own position, which fits only a rank that reads the same share of the data."""
+        loader = self._trainer.dataloader
+        same_shares = report.degrees == self.degrees or _replicas(report.degrees) == _replicas(self.degrees) == 1
+        if same_shares and "dataloader" in report.per_rank:
+            loader.load_state_dict(report.per_rank["dataloader"])
+        elif loader.state_dict():
+            raise ConfigError(
+                f"{report.path} has no position of the TrainSpec's own data loader for this layout, so the run would "
+                "see its data again. Resume in the layout of the save, or start the data over with "
+                "--checkpoint.exclude_from_loading dataloader."
+            )
+
+
+def _replicas(degrees: Mapping[str, int]) -> int:
+    return degrees.get("dp_shard", 1) * degrees.get("dp_replicate", 1)
+
+
+def _saved_global_batch(report: LoadReport) -> int | None:
+    """Earlier releases recorded only the config. Torchtitan itself records neither."""
+    training = report.details.get("config", {}).get("training")
+    if "global_batch_size" in report.details or not training:
+        return report.details.get("global_batch_size")
+    return max(training["global_batch_size"], training["local_batch_size"] * _replicas(report.degrees))
 
 
 def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:

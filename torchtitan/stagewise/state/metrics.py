@@ -34,6 +34,8 @@ class Metrics(MetricsProcessor):
         self.logger = _CallbackLogger(self._record)
         self.last_validation: tuple[int, float] | None = None
         """Its step and its loss."""
+        self.last_loss = 0.0
+        """The latest that was logged. It is the same on all ranks."""
         self.tokens_seen = 0
         """Over all ranks, since the run's first step."""
 
@@ -65,6 +67,7 @@ class Metrics(MetricsProcessor):
         extra_metrics: dict[str, Any] | None = None,
     ) -> None:
         average, highest = self.from_last_stage(global_avg_loss, global_max_loss)
+        self.last_loss = average
         super().log(step, average, highest, grad_norm, {**(extra_metrics or {}), "n_tokens_seen": self.tokens_seen})
 
     def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None:

@@ -18,6 +18,8 @@ SHARD = "--parallelism.data_parallel_shard_degree"
 REPLICATE = "--parallelism.data_parallel_replicate_degree"
 SCHEDULE = "--parallelism.pipeline_parallel_schedule"
 MICROBATCH = "--parallelism.pipeline_parallel_microbatch_size"
+EARLY = f"--optimizer.early_step_in_backward {PP} 1"
+BEST = "--checkpoint.keep_best 1 --checkpoint.keep_best_by val_loss --validation.enable"
 
 
 @pytest.mark.parametrize(
@@ -46,6 +48,14 @@ MICROBATCH = "--parallelism.pipeline_parallel_microbatch_size"
         (f"--checkpoint.create_seed_checkpoint {TP} 2", f"Add {PP} 1 {TP} 1."),
         ("--optimizer.early_step_in_backward", "does not work with parallelism.pipeline_parallel_degree = 2"),
         (f"--training.seq_len 60 {TP} 2 {CP} 2", "must be a multiple of 8"),
+        (f"{EARLY} --training.max_norm 1", "cannot clip them"),
+        (f"{BEST} --checkpoint.interval 10 --validation.freq 7", "none of the 20 steps is both saved and validated"),
+        (f"{BEST} --checkpoint.interval 0 --checkpoint.interval_seconds 9 --validation.freq 7", "would keep nothing"),
+        ("--checkpoint.no_enable --checkpoint.load_step 4", "load_step needs checkpoint.enable"),
+        ("--checkpoint.no_enable --checkpoint.load_only", "load_only needs checkpoint.enable"),
+        ("--model.flavor pretrained --checkpoint.no_initial_load_in_hf", "add --model.random_weights"),
+        ("--model.random_weights --checkpoint.initial_load_path seed", "Keep one."),
+        ("--checkpoint.allow_mismatch tokeniser", "Did you mean 'tokenizer'?"),
         ("--training.seq_len 63", "Use 64."),
         ("--training.global_batch_size 12", "Use 16"),
         (f"{SHARD} -1 {REPLICATE} -1", "cannot both be -1"),
@@ -112,10 +122,17 @@ def test_validation_takes_the_training_batch_unless_it_is_given_one(load):
     assert (validation.local_batch_size, validation.seq_len) == (4, 32)
 
 
-def test_a_checkpoint_that_would_not_be_loaded_gets_a_warning(load, logged):
-    load("--checkpoint.no_enable --checkpoint.initial_load_path seed")
-    [warning] = logged("WARNING")
-    assert "training starts from random weights" in warning
+def test_steps_in_the_backward_pass_are_refused_where_the_ranks_would_accumulate(load):
+    config = load(f"{EARLY} --training.global_batch_size 32 --training.max_norm inf")
+    check_world_size(config, 4)
+    with pytest.raises(ConfigError, match="takes 4 of them on 1 rank"):
+        check_world_size(config, 1)
+
+
+@pytest.mark.parametrize(("interval", "every", "steps"), [(10, 4, 21), (10, 7, 14), (0, 5, 20)])
+def test_the_best_steps_may_go_by_a_validation_that_one_save_has(load, interval, every, steps):
+    flags = f"{BEST} --checkpoint.interval {interval} --validation.freq {every} --training.steps {steps}"
+    assert load(flags).checkpoint.keep_best == 1
 
 
 @pytest.mark.parametrize(

@@ -89,10 +89,10 @@ def test_one_line_says_what_became_what_and_one_names_the_ignored_keys(load, log
     assert "job.use_for_integration_test, model.norm_type, experimental.pipeline_parallel_split_mode" in warning
 
 
-def test_a_norm_that_changes_the_model_gets_a_loud_warning(load, logged):
-    load("--model.norm_type layernorm")
-    [warning] = logged("WARNING")
-    assert 'model.norm_type = "layernorm" is ignored: THE MODEL WILL DIFFER' in warning
+@pytest.mark.parametrize("flag", ["--model.norm_type layernorm", "--model.attn_mask_type block_causal"])
+def test_an_old_key_that_asks_for_another_model_is_refused(refusal, flag):
+    message = refusal(flag)
+    assert "would be ignored" in message and "Remove the key" in message
 
 
 @pytest.mark.parametrize("toml", [OLD, NEW], ids=["old-file", "new-file"])
@@ -248,7 +248,7 @@ def test_keys_of_later_releases_that_mean_nothing_today_are_named(load, logged):
     }
     lines = "".join(f"{key} = {value}\n" for key, value in harmless.items())
     lines += 'float8.moe_fqns = ["experts"]\n'
-    assert load(toml=f'{lines}[model]\nuse_flex_attn = true\nattn_mask_type = "block_causal"') == load(toml="[job]")
-    kernel, mask, experts, rest = logged("WARNING")
-    assert "attention kernel" in kernel and "THE MODEL WILL DIFFER" in mask and "grouped_mm" in experts
+    assert load(toml=f'{lines}[model]\nuse_flex_attn = true\nattn_mask_type = "causal"') == load(toml="[job]")
+    kernel, experts, rest = logged("WARNING")
+    assert "attention kernel" in kernel and "grouped_mm" in experts
     assert all(key in rest for key in harmless)

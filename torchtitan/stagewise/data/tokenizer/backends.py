@@ -75,6 +75,18 @@ class Tokenizer(BaseTokenizer):
                 tokens += self._framed(ids, add_bos=not segment.context, add_eos=segment.is_last)
             yield np.array(tokens, np.uint32)
 
+    def encode_ordinary(self, text: str) -> list[int]:
+        """The ids that the text would have with no added tokens."""
+        return self._encode_all([text])[0]
+
+    def ordinary_tokens(self) -> list[str]:
+        """The vocabulary by id, in the format's own spelling. Empty if the tokenizer does not tell."""
+        return []
+
+    def added_tokens(self) -> dict[str, int]:
+        """The tokens that are found in a text before the vocabulary's rules apply."""
+        return {}
+
     def _framed(self, ids: list[int], add_bos: bool, add_eos: bool) -> list[int]:
         head = [self.bos_id] if add_bos and self.bos_id is not None else []
         tail = [self.eos_id] if add_eos and self.eos_id is not None else []
@@ -96,6 +108,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
         return self._model.encode(texts)
+
+    def ordinary_tokens(self) -> list[str]:
+        return self._model.id_to_piece(list(range(self._model.vocab_size())))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._model.decode(list(token_ids))
@@ -127,6 +142,12 @@ class TiktokenTokenizer(Tokenizer):
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
         return self._model.encode_ordinary_batch(texts)
+
+    def encode_ordinary(self, text: str) -> list[int]:
+        return self._model.encode_ordinary(text)
+
+    def ordinary_tokens(self) -> list[str]:
+        return [token.decode("latin-1") for token in sorted(self.ranks, key=self.ranks.__getitem__)]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._model.decode([token for token in token_ids if token < self.vocab_size - _LLAMA3_SPECIAL_COUNT])
@@ -166,6 +187,18 @@ class JsonTokenizer(Tokenizer):
         if len(texts) == 1:  # A batch would start a pool of threads that never ends.
             return [self._model.encode(texts[0], add_special_tokens=False).ids]
         return [encoding.ids for encoding in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_ordinary(self, text: str) -> list[int]:
+        bare = tokenizers.Tokenizer(self._model.model)
+        bare.normalizer, bare.pre_tokenizer = self._model.normalizer, self._model.pre_tokenizer
+        return bare.encode(text).ids
+
+    def ordinary_tokens(self) -> list[str]:
+        tokens = {number: token for token, number in self._model.get_vocab(with_added_tokens=False).items()}
+        return [tokens.get(number, "") for number in range(max(tokens, default=-1) + 1)]
+
+    def added_tokens(self) -> dict[str, int]:
+        return {token.content: number for number, token in sorted(self._model.get_added_tokens_decoder().items())}
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._model.decode(list(token_ids))

@@ -1,7 +1,7 @@
 """From ``model.hf_assets_path`` to a tokenizer: finds the files and tells their format by content."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from torchtitan.stagewise.data.disk_cache import cache_root
 from torchtitan.stagewise.data.files.decoding import LFS_POINTER
 from torchtitan.stagewise.data.tokenizer.backends import (
     SETTINGS_FILES,
+    CustomTokenizer,
     JsonTokenizer,
     SentencePieceTokenizer,
     TiktokenTokenizer,
     Tokenizer,
 )
+from torchtitan.stagewise.data.tokenizer.token_ids import ids_difference, ids_record
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model", "spiece.model", "vocab.json")
 _COMPANIONS = (*SETTINGS_FILES, "merges.txt", "added_tokens.json", "chat_template.jinja")
@@ -38,10 +40,26 @@ def build_tokenizer(job_config: JobConfig) -> Tokenizer:
     return _open(_files_in(path) if path.is_dir() else _with_companions(path))
 
 
-def tokenizer_record(tokenizer: object) -> dict[str, Any]:
-    """What a checkpoint's ``details`` say of a tokenizer. That of a custom train spec may tell nothing."""
-    files = [str(file) for file in getattr(tokenizer, "files", ())]
-    return {"tokenizer": files, "tokenizer_fingerprint": getattr(tokenizer, "fingerprint", None)}
+def tokenizer_record(tokenizer: Any) -> dict[str, Any]:
+    """What a checkpoint's ``details`` say of a tokenizer. A custom train spec's may have no files, or be ``None``."""
+    known = _with_our_interface(tokenizer)
+    return {
+        "tokenizer": [str(file) for file in getattr(tokenizer, "files", ())],
+        "tokenizer_fingerprint": getattr(tokenizer, "fingerprint", None),
+        "tokenizer_ids": ids_record(known) if known else None,
+    }
+
+
+def tokenizer_difference(record: Mapping[str, Any], tokenizer: Any) -> str | None:
+    """How a tokenizer gives text other ids than the one whose ``tokenizer_ids`` are ``record``."""
+    known = _with_our_interface(tokenizer)
+    return ids_difference(record, known) if known else None
+
+
+def _with_our_interface(tokenizer: Any) -> Tokenizer | None:
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
+    return CustomTokenizer(tokenizer) if hasattr(tokenizer, "get_vocab_size") else None
 
 
 def _locate(location: str) -> Path:
