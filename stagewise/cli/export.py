@@ -23,6 +23,7 @@ def export(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint.")],
     out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder, or a new file that ends in .pt.")],
     form: Annotated[Format | None, typer.Option("--format", help="By default, OUT's ending decides.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold the adapter into its base model.")] = False,
     dtype: Dtype = None,
     config: Annotated[
         str | None, typer.Option(help="A job's TOML or a config.json, if the checkpoint does not record its model.")
@@ -39,6 +40,7 @@ def export(
     \b
     Examples:
       stagewise export outputs/checkpoint/step-100 my-model --dtype bfloat16
+      stagewise export outputs/lora/step-100 my-model --merge
       stagewise export old-run/step-500 my-model --config train_configs/llama3_8b.toml
       stagewise export outputs/checkpoint/step-100 weights.pt
     """
@@ -49,8 +51,8 @@ def export(
 
     with errors_as_one_line(as_json), progress_bar("Exporting") as progress:
         if form is Format.TORCH or (form is None and out.endswith(TORCH_SUFFIXES)):
-            if config or tokenizer or shard_size:
-                raise ConfigError("--config, --tokenizer and --shard-size are for Hugging Face's format only.")
+            if merge or config or tokenizer or shard_size:
+                raise ConfigError("--merge, --config, --tokenizer and --shard-size are for Hugging Face's format only.")
             roles = list(Role) if all_state else [Role.MODEL]
             written = export_to_file(path, out, dtype=torch_dtype(dtype), roles=roles, progress=progress)
         elif all_state:
@@ -65,6 +67,7 @@ def export(
             written = convert(
                 path,
                 out,
+                merge=merge,
                 dtype=torch_dtype(dtype),
                 config=config,
                 tokenizer=tokenizer,

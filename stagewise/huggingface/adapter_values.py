@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from stagewise.errors import ConfigError
+from stagewise.huggingface.adapters import is_lora
 from stagewise.huggingface.local_shards import LocalWeight
 from stagewise.huggingface.meta_model import MetaModel
 from stagewise.huggingface.new_tensors import seed_for
@@ -23,10 +24,9 @@ _TOKEN_TABLES = ("trainable_tokens_delta", "trainable_tokens_original")
 
 
 def require_initializable(config: Any) -> None:
-    kind = getattr(config.peft_type, "value", config.peft_type)
     method = getattr(config, "init_lora_weights", True)
-    if kind not in ("LORA", "TRAINABLE_TOKENS") or method not in _METHODS:
-        what = f"init_lora_weights={method!r}" if kind == "LORA" else type(config).__name__
+    if not is_lora(config) or method not in _METHODS:
+        what = f"init_lora_weights={method!r}" if is_lora(config) else type(config).__name__
         raise ConfigError(
             f"An adapter with {what} cannot start from the meta device, as LoRA, DoRA and trainable tokens can. "
             "Call get_peft_model() on a model that has its weights, and split that."

@@ -4,6 +4,7 @@ import copy
 import re
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,6 +16,11 @@ _PREFIXES = re.compile(r"^base_model\.(model\.(?=.))?")
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)")
 
 
+def is_lora(config: Any) -> bool:
+    """DoRA is a setting of LoRA, and trainable tokens may be one."""
+    return config.peft_type in ("LORA", "TRAINABLE_TOKENS")
+
+
 def base_name(model: MetaModel, name: str) -> str | None:
     """The name that a tensor has in the model without its adapters; ``None`` for one that an adapter adds."""
     if not model.adapters:
@@ -24,14 +30,14 @@ def base_name(model: MetaModel, name: str) -> str | None:
     return next((candidate for candidate in candidates if candidate in model.shapes), None)
 
 
-def adapter_keys(model: MetaModel, embeddings: bool) -> dict[str, str]:
+def adapter_keys(model: MetaModel) -> dict[str, str]:
     """For each key of the active adapter's file, the tensor's name in the model. peft decides both."""
     import peft
 
     state = {name: torch.empty(value.shape, device="meta") for name, value in model.with_adapters.state_dict().items()}
     name_of = {id(tensor): name for name, tensor in state.items()}
     stored = peft.get_peft_model_state_dict(
-        model.with_adapters, state, _active_adapter(model), save_embedding_layers=embeddings
+        model.with_adapters, state, _active_adapter(model), save_embedding_layers=False
     )
     if not all(id(tensor) in name_of for tensor in stored.values()):
         raise ConfigError(

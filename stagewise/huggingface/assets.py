@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,18 @@ from stagewise.huggingface.hub import model_folder
 from stagewise.huggingface.model_config import read_json
 
 
-def adopt_assets(parts: Sequence[nn.Module], folder: Store, source: str, tokenizer: Any, is_coordinator: bool) -> None:
+def adopt_assets(
+    parts: Sequence[nn.Module],
+    folder: Store,
+    source: str,
+    tokenizer: Any,
+    is_coordinator: bool,
+    absent: Sequence[str] = (),
+) -> None:
     """Give the parts the source's generation config, as ``from_pretrained`` does, and keep its other files."""
     models = [transformers_model(part)[0] for part in parts]
     if is_coordinator:
-        assets, earlier = Assets.read(folder, source), kept_assets(models[0])
+        assets, earlier = replace(Assets.read(folder, source), absent=tuple(absent)), kept_assets(models[0])
         if tokenizer is not None:
             assets = assets.with_own_files(files_of(tokenizer))
         elif earlier and earlier.own:

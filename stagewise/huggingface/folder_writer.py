@@ -16,7 +16,7 @@ from stagewise.checkpoint.save.transformers_record import asset_names, is_proces
 from stagewise.checkpoint.storage import LocalStore, Store
 from stagewise.checkpoint.storage.files import is_file, whole_file
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX
-from stagewise.errors import ConfigError, StorageError
+from stagewise.errors import ConfigError, IncompleteCheckpointError, StorageError
 from stagewise.huggingface.model_config import ADAPTER_CONFIG_FILE, CONFIG_FILE
 from stagewise.huggingface.safetensors_files import (
     ADAPTER_FILE,
@@ -25,7 +25,7 @@ from stagewise.huggingface.safetensors_files import (
     header,
     stored_bytes,
 )
-from stagewise.names import summarize_names
+from stagewise.names import printable, summarize_names
 
 SHARD_BYTES = 5 * 10**9
 """The default limit on the size of one safetensors file."""
@@ -143,6 +143,7 @@ class FolderWriter:
         def write(group: Group) -> None:
             values = compute(group)
             for key, info in group.tensors.items():
+                _require_storable(key, values[key], info.dtype)
                 for view in stored_bytes(values[key], info.dtype):
                     sink.write(view)
 
@@ -213,6 +214,26 @@ class FolderWriter:
 
     def _is_weights(self, name: str) -> bool:
         return name == ADAPTER_FILE if self._adapter else bool(_MODEL_FILES.fullmatch(name))
+
+
+def _require_storable(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    if not (tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel()):
+        return
+    extremes = torch.stack(tensor.aminmax())  # NaN spreads to both, and this takes no memory.
+    if extremes.isnan().any():
+        raise never_filled(key)
+    if (extremes.isfinite() & ~extremes.to(dtype).float().isfinite()).any():
+        raise ConfigError(
+            f"{printable(key)} reaches {extremes.abs().max():.3g}, which {dtype} cannot hold. Nothing was written. "
+            "Choose a dtype with a wider range, such as bfloat16."
+        )
+
+
+def never_filled(name: str) -> IncompleteCheckpointError:
+    return IncompleteCheckpointError(
+        f"{printable(name)} holds NaN, so it was never filled, or training has diverged. Nothing was written. "
+        "Initialize what load_pretrained() reports as missing, as Pipeline.from_pretrained() does for a new head."
+    )
 
 
 def _index_file(shards: Mapping[str, Sequence[TensorGroup]]) -> dict[str, bytes]:

@@ -100,7 +100,8 @@ def load_pretrained(
         reader.check(strict)
         unset = unset_adapter_tensors(whole, parts, weights, reader.adapter_names)
         if not reader.is_adapter:
-            adopt_assets(parts, folder, location, tokenizer, collectives.is_coordinator)
+            absent = [base_name(whole, name) or name for name in (*reader.missing, *reader.new)]
+            adopt_assets(parts, folder, location, tokenizer, collectives.is_coordinator, absent)
 
     with collectives.all_or_none("reading the pretrained weights"):
         reader.read()
@@ -193,11 +194,12 @@ class _Reader:
         folder = self._files.folder
         if not whole.adapters:
             raise ConfigError(f"{folder} holds an adapter and no model. Call get_peft_model() before the split.")
-        self._candidates = {name: (name,) for name in adapter_keys(whole, embeddings=False).values()}
+        self._candidates = {name: (name,) for name in adapter_keys(whole).values()}
         theirs, ours = read_json(folder, ADAPTER_CONFIG_FILE) or {}, whole.adapters[whole.active_adapters[0]].to_dict()
         if changed := [key for key in _ADAPTER_SETTINGS if key in theirs and theirs[key] != ours.get(key)]:
             raise ConfigError(f"the adapter in {folder} has another {' and '.join(changed)}. Use its config.")
-        names, match = adapter_keys(whole, embeddings=True), KeyMatch()
+        # The file may also hold base weights, under their names in the model.
+        names, match = {name: name for name in self._shapes} | adapter_keys(whole), KeyMatch()
         for key, shape in stored.items():
             if name := names.get(key):
                 match.add(name, shape, [renamed(key, name, shape)])

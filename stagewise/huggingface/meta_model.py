@@ -1,6 +1,7 @@
 """The whole model on the meta device: what a rank that holds one stage asks about names, ties and configs."""
 
 import copy
+import inspect
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,9 @@ from stagewise.checkpoint.save.transformers_record import (
 )
 from stagewise.errors import ConfigError
 from stagewise.huggingface.model_config import CONFIG_FILE, readable_by_transformers_4
-from stagewise.names import printable
+from stagewise.names import printable, summarize_names
+from stagewise.pipeline.layout import Layout
+from stagewise.pipeline.planning import plan_stages
 
 
 class MetaModel:
@@ -96,6 +99,26 @@ class MetaModel:
             groups.setdefault(id(value), []).append(name)
         copies = self.base.all_tied_weights_keys
         return [tuple(sorted(names, key=copies.__contains__)) for names in groups.values() if len(names) > 1]
+
+    @cached_property
+    def adapter_layout(self) -> Layout:
+        """The peft model on one stage, for its ties."""
+        return plan_stages(self.with_adapters, 1, modules=[list(dict(self.with_adapters.named_children()))])
+
+    def untied(self, ties: Sequence[tuple[str, ...]]) -> "MetaModel":
+        """The base model with ``tie_word_embeddings`` off, if that undoes ``ties`` and changes nothing else."""
+        config = copy.deepcopy(self._config)
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        model = MetaModel(self._architecture, type(config).from_dict(config.to_dict()), self._generation_config)
+        # Some of T5's family scale the last hidden state only when it is on.
+        forwards = {inspect.unwrap(type(module).forward) for module in model.base.modules()}
+        is_read = any("tie_word_embeddings" in forward.__code__.co_names for forward in forwards)
+        if is_read or model.shapes != self.shapes or any(set(one) & set(two) for one in ties for two in model.ties):
+            raise ConfigError(
+                f"{self._architecture.__name__} always ties {summarize_names(ties[0])}, and the adapter changes them "
+                "differently, so it cannot be merged. Export the adapter alone, or train with ensure_weight_tying=True."
+            )
+        return model
 
     def config_files(self, dtype: torch.dtype, assets: Mapping[str, bytes]) -> dict[str, bytes]:
         """The files that stand beside the weights: the configs, and any code that the model came with."""

@@ -12,14 +12,20 @@ import xxhash
 from torch import nn
 
 from stagewise.checkpoint.collectives import Collectives
-from stagewise.checkpoint.save.transformers_record import assets_of, transformers_model
-from stagewise.checkpoint.state.items import Models, as_parts, keys_by_parameter, layout_of
+from stagewise.checkpoint.save.transformers_record import (
+    Assets,
+    assets_of,
+    is_merged,
+    trainable_names,
+    transformers_model,
+)
+from stagewise.checkpoint.state.items import Models, as_parts, layout_of
 from stagewise.checkpoint.storage import PathLike, open_store
 from stagewise.errors import ConfigError, IncompleteCheckpointError, KeyCollisionError
 from stagewise.huggingface.export_plan import ExportPlan, Output
 from stagewise.huggingface.folder_writer import SHARD_BYTES, FolderWriter, Written, plan_shards
 from stagewise.huggingface.gathering import Exchange, Holders, Holding, Round
-from stagewise.huggingface.key_mapping import Region, to_stored
+from stagewise.huggingface.key_mapping import Region
 from stagewise.huggingface.local_shards import LocalWeight, local_weights
 from stagewise.huggingface.meta_model import MetaModel
 from stagewise.huggingface.safetensors_files import TensorInfo, stored_bytes
@@ -33,7 +39,8 @@ class _Task(NamedTuple):
     """One rank's share. Its rounds bring it first the outputs of its shards, in order, and then the tied weights."""
 
     shards: dict[str, list[Output]]
-    tied: list[str]
+    tied: dict[str, bool]
+    """Each name, and whether it holds its tie transposed."""
     rounds: list[Round]
 
 
@@ -53,22 +60,24 @@ def save_pretrained(
 
     Each rank writes files of its own, with tensors of its own stage. The ranks that share a sharded tensor take turns
     to assemble and write one, so a rank needs room for one tensor beyond its stage. The folder gets the config, the
-    generation config and the tokenizer of the model's source, as ``load_pretrained`` found them.
+    generation config, the tokenizer and the processor of the model's source, as ``load_pretrained`` found them.
 
     The config is written last, so a folder is whole or is no model. On a local disk, a model that the folder already
     holds is replaced once the new one is written.
 
     Args:
         folder: A folder that all ranks share, or a URL.
-        model: This rank's parts, wrapped or sharded in any way; or an unsplit model.
+        model: This rank's parts, wrapped or sharded in any way; a ``Pipeline``; or an unsplit model.
         layout: The layout that the parts were split by. Without it, the model's config says what must be there.
+        merge: Write a peft model whole, with its adapter folded into the base weights. The model is left as it is.
         dtype: For floating-point tensors. By default, each is written as it is.
-        tokenizer: A tokenizer of transformers, or its folder, URL or name on the Hub, in place of the source's.
+        tokenizer: A tokenizer or processor, or its folder, URL or name on the Hub, in place of the source's.
         shard_bytes: A file is at most this large, unless one tensor is larger.
         process_group: The ranks that take part. By default all; any other must be a gloo group.
 
     Raises:
-        IncompleteCheckpointError: The ranks together do not hold the model that the config describes.
+        IncompleteCheckpointError: The ranks together do not hold the model that the config describes, or a tensor
+            holds NaN, as one does that was never filled.
         KeyCollisionError: The copies of a tied weight differ.
     """
     collectives = Collectives(process_group)
@@ -76,22 +85,24 @@ def save_pretrained(
         if not shard_bytes > 0:
             raise ConfigError(f"shard_bytes must be a positive number of bytes, not {shard_bytes!r}.")
         parts, layout = as_parts(model), layout_of(model, layout)
-        if merge:
-            raise ConfigError("an adapter cannot be merged yet.")
         whole = MetaModel.of_parts(parts)
-        weights = local_weights(parts, subclasses=bool(whole.adapters))  # An adapter's base may be quantized.
-        writer = FolderWriter(open_store(folder), adapter=bool(whole.adapters))
-        trainable = [key.name for keys in keys_by_parameter(parts).values() for key in keys if key.value.requires_grad]
-    reports = collectives.gather((_holding(weights), trainable if whole.adapters else []))
+        if merge and is_merged(parts):
+            raise ConfigError("the adapter is in the base weights already. Call unmerge_adapter() first.")
+        is_adapter = bool(whole.adapters) and not merge
+        weights = local_weights(parts, subclasses=is_adapter)  # An adapter's base may be quantized.
+        writer = FolderWriter(open_store(folder), is_adapter)
+        trainable = trainable_names(parts) if is_adapter else []
+    reports = collectives.gather((_holding(weights), trainable))
 
     tasks: list[_Task] = []
     with collectives.coordinator_decides("planning the export"):
         if collectives.is_coordinator:
             holders = Holders([holding for holding, _ in reports])
-            plan = _plan(parts[0], whole, holders, layout, dtype)
-            plan.note_trained_base_weights(sorted({name for _, names in reports for name in names}))
+            _require_all_stages(holders, layout, whole)
+            trained = {name for _, names in reports for name in names}
+            plan = ExportPlan(whole, holders.tensors, dtype, _assets(parts[0]), merge=merge, trained=trained)
             files = plan.small_files(tokenizer, "tokenizer=")
-            tasks = _tasks(plan, holders, collectives.size, shard_bytes, bool(whole.adapters))
+            tasks = _tasks(plan, holders, collectives.size, shard_bytes, is_adapter)
             writer.begin()
     task = collectives.scatter(tasks)
 
@@ -122,32 +133,35 @@ def _holding(weights: Mapping[str, LocalWeight]) -> Holding:
     return holding
 
 
-def _plan(
-    part: nn.Module, whole: MetaModel, holders: Holders, layout: Layout | None, dtype: torch.dtype | None
-) -> ExportPlan:
+def _require_all_stages(holders: Holders, layout: Layout | None, whole: MetaModel) -> None:
     wanted = [name for name, shape in layout.shapes.items() if shape is not None] if layout else []
-    if missing := [name for name in wanted if name not in holders.tensors]:
+    if not whole.adapters and any(name.startswith("base_model.model.") for name in wanted):
+        return  # merge_and_unload() has renamed every tensor. The config still says which there must be.
+    missing = [name for name in wanted if name not in holders.tensors]
+    unloaded = [name for name in missing if name.replace(".base_layer.", ".") in holders.tensors]
+    if missing:
+        remedy = "Pass what merge_and_unload() returned" if unloaded else "Call save_pretrained() on every rank"
         raise IncompleteCheckpointError(
-            f"no rank holds {summarize_names(missing)}. Nothing was written. "
-            "Call save_pretrained() on every rank, each with all of its parts."
+            f"no rank holds {summarize_names(missing)}. Nothing was written. {remedy}, each with all of its parts."
         )
+
+
+def _assets(part: nn.Module) -> Assets:
     model, _ = transformers_model(part)
-    assets = assets_of(model)
-    files, source = (assets.files, assets.source) if assets else ({}, str(model.config.name_or_path))
-    return ExportPlan(whole, holders.tensors, dtype, files, source)
+    return assets_of(model) or Assets(str(model.config.name_or_path), {})
 
 
 def _tasks(plan: ExportPlan, holders: Holders, ranks: int, shard_bytes: int, adapter: bool) -> list[_Task]:
     outputs: list[list[Output]] = [[] for _ in range(ranks)]
     for output in plan.outputs:  # peft reads an adapter from one file only.
-        outputs[0 if adapter else holders.choose_writer(output.conversion.regions)].append(output)
+        outputs[0 if adapter else holders.choose_writer(output.inputs)].append(output)
     shards = plan_shards(outputs, shard_bytes, adapter)
-    wanted = [[output.conversion.regions for file in own.values() for output in file] for own in shards]
-    tied: list[list[str]] = [[] for _ in range(ranks)]
+    wanted = [[output.inputs for file in own.values() for output in file] for own in shards]
+    tied: list[dict[str, bool]] = [{} for _ in range(ranks)]
     for name in (name for tie in plan.ties for name in tie):
         regions = (Region.whole(name, holders.tensors[name].shape),)
         rank = holders.choose_writer(regions)
-        tied[rank].append(name)
+        tied[rank][name] = name in plan.transposed
         wanted[rank].append(regions)
     return [_Task(*share) for share in zip(shards, tied, holders.rounds(wanted), strict=True)]
 
@@ -156,18 +170,18 @@ def _write(task: _Task, writer: FolderWriter, whole: MetaModel, exchange: Exchan
     """Write this rank's files, and return the digests of its tied weights."""
 
     def compute(output: Output) -> dict[str, torch.Tensor]:
-        return to_stored(whole.base, output.conversion, exchange.next_regions())
+        return output.compute(whole, exchange.next_regions())
 
     with contextlib.ExitStack() as at_the_end:
         at_the_end.callback(exchange.finish)
         for name, outputs in task.shards.items():
             writer.write_shard(name, outputs, compute)
-        return {name: _digest(*exchange.next_regions()) for name in task.tied}
+        return {name: _digest(exchange.next_regions()[0], transposed) for name, transposed in task.tied.items()}
 
 
-def _digest(tensor: torch.Tensor) -> str:
+def _digest(tensor: torch.Tensor, transposed: bool) -> str:
     digest = xxhash.xxh3_128()
-    for view in stored_bytes(tensor, tensor.dtype):
+    for view in stored_bytes(tensor.T if transposed else tensor, tensor.dtype):
         digest.update(view)
     return digest.hexdigest()
 
@@ -177,6 +191,6 @@ def _require_equal_ties(ties: Sequence[Sequence[str]], digests: Mapping[str, str
         if len({digests[name] for name in tie}) > 1:
             raise KeyCollisionError(
                 f"the config ties {summarize_names(tie)}, but their values differ, and transformers would keep one. "
-                "Nothing was written. Train them with TiedWeights.sum_gradients(), or keep both by setting "
-                "config.tie_word_embeddings = False."
+                "Nothing was written. Train them with a Pipeline or TiedWeights.sum_gradients(). To keep both "
+                "embeddings of a model with no adapter, set config.tie_word_embeddings = False."
             )

@@ -34,6 +34,20 @@ class Layout:
     def pp_degree(self) -> int:
         return max(stage.rank for stage in self.stages) + 1
 
+    @property
+    def tie_groups(self) -> list[tuple[str, ...]]:
+        """The groups of keys that train as one weight: ``ties``, joined by ``transposes``."""
+        groups = {tie[0]: tie for tie in self.ties}
+        for first, second in self.transposes:
+            groups[first] = groups.get(first, (first,)) + groups.pop(second, (second,))
+        return list(groups.values())
+
+    @property
+    def transposed(self) -> frozenset[str]:
+        """The keys that hold the weight of their group transposed."""
+        ties = {tie[0]: tie for tie in self.ties}
+        return frozenset(key for _, second in self.transposes for key in ties.get(second, (second,)))
+
     def stages_on(self, pp_rank: int) -> tuple[Stage, ...]:
         """The stages of one pipeline rank, in the order of the parts that ``split_model`` returns."""
         return tuple(stage for stage in self.stages if stage.rank == pp_rank)

@@ -34,7 +34,7 @@ class TiedWeights:
         self._group = group
         self._alone = len(self._parts) == len(layout.stages)
         self._rank = 0 if self._alone else _pipeline_rank(layout, group, len(self._parts))
-        groups, self._transposed = _with_transposes(layout)
+        groups, self._transposed = layout.tie_groups, layout.transposed
         owners = [{name: stage for name in tie if (stage := layout.owner(name))} for tie in groups]
         ties = [{name: 0 if self._alone else stage.rank for name, stage in tie.items()} for tie in owners]
         self._ties = [tie for tie in ties if self._rank in tie.values()]
@@ -170,16 +170,6 @@ class TiedWeights:
             return value
         dist.recv(wire, group=self._group, group_src=ranks[0])
         return value.copy_(wire)
-
-
-def _with_transposes(layout: Layout) -> tuple[list[tuple[str, ...]], set[str]]:
-    """The groups of names that train as one weight, and those of the names that hold it transposed."""
-    groups, transposed = {tie[0]: tie for tie in layout.ties}, set[str]()
-    for first, second in layout.transposes:
-        others = groups.pop(second, (second,))
-        groups[first] = (*groups.get(first, (first,)), *others)
-        transposed.update(others)
-    return list(groups.values()), transposed
 
 
 def _pipeline_rank(layout: Layout, group: dist.ProcessGroup | None, part_count: int) -> int:

@@ -22,7 +22,7 @@ from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file, locate_file, whole_file
 from stagewise.checkpoint.storage.store import Sink
 from stagewise.errors import ConfigError, IncompleteCheckpointError
-from stagewise.huggingface.folder_writer import Written
+from stagewise.huggingface.folder_writer import Written, never_filled
 from stagewise.names import summarize_names
 from stagewise.tools.paths import open_step, require_outside
 from stagewise.tools.progress import Meter, Progress
@@ -55,11 +55,13 @@ def export_to_file(
         if is_file(target) or target.names():
             raise ConfigError(f"{target} already exists, and nothing is written over. Choose another name.")
         notes = require_whole(stored)
+        roles = list(roles)
+        weights_only = roles == [Role.MODEL]  # All state is exported as it is, to be looked into.
         names = [name for role in roles for name in stored.contents.names(role)]
         if not names:
             raise ConfigError(f"{stored.store} holds no weights. Pass --all-state to export what it does hold.")
         notes += _left_out_by_guess(stored.contents, names)
-        state = unflatten(stored.contents, _placeholders(stored, names, dtype))
+        state = unflatten(stored.contents, _placeholders(stored, names, dtype, weights_only))
         folder.make()
         with whole_file(folder, name) as sink:
             count = _write_archive(sink, state, progress)
@@ -83,7 +85,7 @@ def _left_out_by_guess(contents: Contents, exported: list[str]) -> list[str]:
     return [f"Guessed from their names to be no weights, and left out: {summarize_names(tensors)}. See --all-state."]
 
 
-def _placeholders(stored: StoredCheckpoint, names: list[str], dtype: torch.dtype | None) -> dict[str, Any]:
+def _placeholders(stored: StoredCheckpoint, names: list[str], dtype: torch.dtype | None, check: bool) -> dict[str, Any]:
     tied: dict[object, _Deferred] = {}
     values = {}
     for name in names:
@@ -95,18 +97,25 @@ def _placeholders(stored: StoredCheckpoint, names: list[str], dtype: torch.dtype
             continue
         wanted = dtype if dtype and entry.role is Role.MODEL and entry.dtype.is_floating_point else entry.dtype
         values[name] = tied.setdefault(
-            entry.chunks, _Deferred(wanted, entry.shape, partial(_read, stored, name, wanted))
+            entry.chunks, _Deferred(wanted, entry.shape, partial(_read, stored, name, wanted, check))
         )
     return values
 
 
-def _read(stored: StoredCheckpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
+def _read(stored: StoredCheckpoint, name: str, dtype: torch.dtype, check: bool) -> torch.Tensor:
     entry = stored.contents.entries[name]
     if dtype == entry.dtype:
-        return read_tensor(stored, name)
-    tensor = torch.empty(entry.shape, dtype=dtype)
-    for region, slab in slabs(stored, name):
-        tensor[region] = slab
+        tensor = read_tensor(stored, name)
+    else:
+        tensor = torch.empty(entry.shape, dtype=dtype)
+        for region, slab in slabs(stored, name):
+            tensor[region] = slab
+    # Any module may be in this file, and some mark single values with NaN. materialize() leaves nothing else.
+    may_be_unfilled = (
+        check and is_dense(tensor) and dtype.is_floating_point and dtype.itemsize > 1 and tensor.numel() > 1
+    )
+    if may_be_unfilled and tensor.reshape(-1)[0].isnan() and tensor.isnan().all():
+        raise never_filled(name)
     return tensor
 
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from stagewise.checkpoint.format.index import Role
-from stagewise.checkpoint.format.key_patterns import container_prefix
+from stagewise.checkpoint.format.key_patterns import container_prefix, split_optimizer_key
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.format.subclasses.entries import is_stored_in_parts
 from stagewise.checkpoint.format.tensor_bytes import same_bits
@@ -37,6 +37,7 @@ def export_pretrained(
     checkpoint: PathLike | Store,
     out: PathLike | Store,
     *,
+    merge: bool = False,
     dtype: torch.dtype | None = None,
     config: PathLike | None = None,
     tokenizer: str | None = None,
@@ -48,6 +49,7 @@ def export_pretrained(
     Args:
         checkpoint: A checkpoint of any layout, whose tensors have the names of transformers' modules.
         out: A new folder, or the checkpoint's own: the files then stand beside it.
+        merge: Write a peft model whole, with its adapter folded into the base weights.
         dtype: For floating-point weights; by default, as stored.
         config: A ``config.json``, its folder or a name on the Hub, in place of the checkpoint's record of its model.
         tokenizer: A folder or a name on the Hub, in place of the checkpoint's record.
@@ -55,11 +57,10 @@ def export_pretrained(
     """
     # These import transformers, which takes seconds.
     from stagewise.huggingface.export_plan import ExportPlan
-    from stagewise.huggingface.key_mapping import to_stored
     from stagewise.huggingface.meta_model import MetaModel, shapes_of
 
     with open_step(checkpoint) as stored:
-        folder = export_folder(stored, out)
+        folder = export_folder(stored, out, merge=merge)
         record, assets = _record(stored, config)
         model = MetaModel.from_record(record, str(config or stored.store))
         if config is not None and not model.adapters:  # Nothing but the names shows that it is the right one.
@@ -71,23 +72,34 @@ def export_pretrained(
             entry, name = stored.contents.entries[key], key.removeprefix(prefix)
             if entry.dtype and key.startswith(prefix) and (config is None or name in names):
                 held[name] = TensorInfo(entry.dtype, entry.shape)
-        plan = ExportPlan(model, held, dtype, assets, str(record.get("source") or ""))
+        if merge and record.get("merged"):
+            raise ConfigError(
+                f"{stored.store} was saved after merge_adapter(), and its adapter would be added twice. Load it into "
+                "the model, and call save_pretrained() on what unload() returns."
+            )
+        trained = {*record.get("trainable", ()), *_optimized(stored)}
+        plan = ExportPlan(model, held, dtype, assets, merge=merge, trained=trained)
+        if tokenizer is None and plan.lacks_new_tokenizer:
+            raise ConfigError(
+                f"the model in {stored.store} has added tokens, and the recorded tokenizer lacks them. Pass "
+                "--tokenizer with the folder of the one that it was trained with."
+            )
         if beside := [key for key in model_shapes(stored.contents) if not key.startswith(prefix)]:
             plan.notes.append(f"The model is {printable(prefix)}*, so {summarize_names(beside)} were left out.")
         files = plan.small_files(tokenizer, "--tokenizer")
         for tie in plan.ties:
-            _require_equal(stored, [prefix + name for name in tie])
+            _require_equal(stored, [prefix + name for name in tie], {prefix + name for name in plan.transposed})
 
         meter = Meter(sum(map(bytes_of, plan.outputs)), progress)
         last_read: dict[str, torch.Tensor] = {}  # The experts of a layer are one tensor, and many outputs.
 
         def compute(output: "Output") -> dict[str, torch.Tensor]:
-            regions = output.conversion.regions
+            regions = output.inputs
             if last_read.keys() != {region.name for region in regions}:
                 last_read.clear()
                 last_read.update({region.name: read_tensor(stored, prefix + region.name) for region in regions})
             meter.advance(bytes_of(output))
-            return to_stored(model.base, output.conversion, [box_of(last_read[name], *box) for name, *box in regions])
+            return output.compute(model, [box_of(last_read[name], *box) for name, *box in regions])
 
         return dataclasses.replace(
             write_model_folder(folder, plan.outputs, compute, files, shard_bytes), notes=plan.notes
@@ -105,7 +117,7 @@ def has_transformers_names(stored: StoredCheckpoint, config: PathLike | None) ->
     return not _is_job_file(config) and (is_transformers_too or not from_torchtitan)
 
 
-def export_folder(stored: StoredCheckpoint, out: PathLike | Store) -> Store:
+def export_folder(stored: StoredCheckpoint, out: PathLike | Store, *, merge: bool = False) -> Store:
     """The folder for an export of a checkpoint that is whole: an unused one, or the checkpoint's own."""
     folder = open_store(out)
     if str(folder) != str(stored.store):
@@ -113,7 +125,7 @@ def export_folder(stored: StoredCheckpoint, out: PathLike | Store) -> Store:
     require_whole(stored)
     entries, record = stored.contents.entries, stored.contents.details.get(RECORD_KEY)
     quantized = [name for name in stored.contents.names(Role.MODEL) if is_stored_in_parts(entries, name)]
-    if quantized and not (isinstance(record, dict) and record.get("adapters")):
+    if quantized and (merge or not (isinstance(record, dict) and record.get("adapters"))):
         raise ConfigError(
             f"{summarize_names(quantized)} are quantized, or of another tensor subclass, and safetensors files cannot "
             "stand for them. Load the checkpoint, dequantize the model and call save_pretrained()."
@@ -139,22 +151,31 @@ def match_stored_keys(stored: StoredCheckpoint, namings: Sequence[ExpectedKeys])
     return naming, {name: keys[name] for name in naming.shapes if name in keys}
 
 
-def _require_equal(stored: StoredCheckpoint, tie: Sequence[str]) -> None:
+def _optimized(stored: StoredCheckpoint) -> set[str]:
+    """The weights that an optimizer has state for."""
+    keys = map(split_optimizer_key, stored.contents.names(Role.OPTIMIZER))
+    return {key.parameter for key in keys if key}
+
+
+def _require_equal(stored: StoredCheckpoint, tie: Sequence[str], transposed: Collection[str] = ()) -> None:
+    def read(name: str) -> torch.Tensor:
+        return read_tensor(stored, name).T.contiguous() if name in transposed else read_tensor(stored, name)
+
     first, *others = tie
     for other in others:
         shared = stored.contents.entries[other].chunks == stored.contents.entries[first].chunks
-        if not shared and not same_bits(read_tensor(stored, first), read_tensor(stored, other)):
+        if not shared and not same_bits(read(first), read(other)):
             raise IncompleteCheckpointError(
                 f"the model ties {summarize_names(tie)}, but they differ in {stored.store}, and an export would "
-                'drop one. Pass --config with a config.json that has "tie_word_embeddings": false.'
+                'drop one. For embeddings, pass --config with a config.json that has "tie_word_embeddings": false.'
             )
 
 
-def _record(stored: StoredCheckpoint, config: PathLike | None) -> tuple[Mapping[str, Any], dict[str, bytes]]:
+def _record(stored: StoredCheckpoint, config: PathLike | None) -> tuple[Mapping[str, Any], Assets]:
     """What describes the model, and the tokenizer and generation config that go with it."""
     record = stored.contents.details.get(RECORD_KEY, {})
     try:
-        assets = Assets.from_record(record).files
+        assets = Assets.from_record(record)
     except (AttributeError, TypeError, ValueError, zlib.error):
         raise CorruptCheckpointError(f"the record of the model in {stored.store} cannot be read.") from None
     if record and (config is None or _is_job_file(config)):
@@ -170,7 +191,7 @@ def _record(stored: StoredCheckpoint, config: PathLike | None) -> tuple[Mapping[
     architectures = values.get("architectures")
     architecture = architectures[0] if isinstance(architectures, list) and architectures else None
     record = {"architecture": architecture, **record, "config": values}
-    return record, assets or Assets.read(folder, location).files
+    return record, assets if assets.files else dataclasses.replace(assets, files=Assets.read(folder, location).files)
 
 
 def _is_job_file(config: PathLike) -> bool:

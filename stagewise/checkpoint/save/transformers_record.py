@@ -10,14 +10,14 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 from torch import nn
 
-from stagewise.checkpoint.state.items import Models
+from stagewise.checkpoint.state.items import keys_by_parameter
 from stagewise.checkpoint.storage import Store, open_store
 from stagewise.errors import CorruptCheckpointError
 from stagewise.pipeline.wrappers import canonical_names
@@ -88,6 +88,8 @@ class Assets:
     files: dict[str, bytes]
     own: tuple[str, ...] = ()
     """The files that the user gave in place of the source's."""
+    absent: tuple[str, ...] = ()
+    """The model's tensors that the source lacks, such as a new head."""
 
     @classmethod
     def read(cls, folder: Store, source: str) -> Self:
@@ -104,7 +106,8 @@ class Assets:
                 files[name] = stream.decompress(base64.b64decode(packed), _LARGEST_ASSET)
                 if not stream.eof:
                     raise CorruptCheckpointError(f"the checkpoint's copy of {name!r} is not whole. Pass --tokenizer.")
-        return cls(str(record.get("source") or ""), files, tuple(filter(files.get, record.get("own_assets", ()))))
+        own = tuple(name for name in record.get("own_assets", ()) if name in files)
+        return cls(str(record.get("source") or ""), files, own, tuple(record.get("absent", ())))
 
     def with_own_files(self, own: Mapping[str, bytes]) -> Self:
         """A tokenizer replaces all of the earlier one, and leaves the processor. A processor may replace both."""
@@ -112,7 +115,7 @@ class Assets:
         for is_of_kind in (is_tokenizer_file, is_processor_file):
             if any(map(is_of_kind, own)):
                 kept = {name: content for name, content in kept.items() if not is_of_kind(name)}
-        return type(self)(self.source, kept | dict(own), (*(name for name in self.own if name in kept), *own))
+        return replace(self, files=kept | dict(own), own=(*(name for name in self.own if name in kept), *own))
 
     def attach_to(self, model: nn.Module) -> None:
         """As an attribute, which the parts of a split inherit."""
@@ -162,9 +165,27 @@ def architecture_of(model: nn.Module) -> Any:
 def assets_of(model: Any) -> Assets | None:
     """Those that ``load_pretrained`` found, or else those of the folder that the model's config came from."""
     source = str(model.config.name_or_path)
-    if kept_assets(model) is None and os.path.isdir(source):
-        Assets.read(open_store(source), source).attach_to(model)
+    if kept_assets(model) is None and (folder := source if os.path.isdir(source) else _cached_folder(source)):
+        Assets.read(open_store(folder), source).attach_to(model)
     return kept_assets(model)
+
+
+def _cached_folder(name: str) -> str | None:
+    """The copy of a model on the Hub that ``from_pretrained`` left in the cache."""
+    try:
+        found = sys.modules["huggingface_hub"].try_to_load_from_cache(name, _SOURCE_CONFIG)
+    except ValueError:  # It is no such name.
+        return None
+    return os.path.dirname(found) if isinstance(found, str) else None
+
+
+def is_merged(parts: Sequence[nn.Module]) -> bool:
+    """Whether peft's ``merge_adapter()`` has added an adapter to these parts' base weights."""
+    return any(vars(module).get("merged_adapters") for part in parts for module in part.modules())
+
+
+def trainable_names(parts: Sequence[nn.Module]) -> list[str]:
+    return [key.name for keys in keys_by_parameter(parts).values() for key in keys if key.value.requires_grad]
 
 
 def own_generation_config(model: Any) -> Any:
@@ -175,18 +196,17 @@ def own_generation_config(model: Any) -> Any:
     return config
 
 
-def transformers_details(parts: Models) -> dict[str, Any]:
+def transformers_details(parts: Sequence[nn.Module]) -> dict[str, Any]:
     """The ``details`` that describe the model of these parts: none, unless it is one of transformers."""
-    first = parts[0] if isinstance(parts, list | tuple) and parts else parts
     try:
-        model, peft_model = transformers_model(first) if isinstance(first, nn.Module) else (None, None)
-        return {RECORD_KEY: _record(model, peft_model)} if model is not None else {}
+        model, peft_model = transformers_model(parts[0]) if parts else (None, None)
+        return {RECORD_KEY: _record(parts, model, peft_model)} if model is not None else {}
     except Exception as error:  # The weights matter more, so nothing here may fail a save.
         logger.warning("The checkpoint will not record its model (%s). To export it, pass --config.", error)
         return {}
 
 
-def _record(model: Any, peft_model: Any) -> dict[str, Any]:
+def _record(parts: Sequence[nn.Module], model: Any, peft_model: Any) -> dict[str, Any]:
     assets, generation = assets_of(model), own_generation_config(model)
     record = {
         "architecture": architecture_of(model).__name__,
@@ -200,4 +220,7 @@ def _record(model: Any, peft_model: Any) -> dict[str, Any]:
         adapters = {name: config.to_dict() for name, config in peft_model.peft_config.items()}
         record["adapters"] = json.loads(json.dumps(adapters, default=sorted))  # Target modules are a set.
         record["active_adapters"] = list(peft_model.active_adapters)
+        record["absent"] = list(assets.absent) if assets else []
+        record["trainable"] = [name for name in trainable_names(parts) if ".lora_" not in name]
+        record["merged"] = is_merged(parts)
     return record

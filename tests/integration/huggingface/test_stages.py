@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import peft
@@ -17,16 +18,18 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 import stagewise
-from stagewise.huggingface import model_folder
+from stagewise.huggingface import build_on_meta, model_folder
 from stagewise.tools import export_pretrained
 from tests.integration.huggingface.models import (
     TOKENS,
     assert_identical,
+    built,
     bytes_moved,
     empty_stages,
     loaded,
     make_source,
     on_meta,
+    state_of,
     stored_tensors,
 )
 
@@ -125,6 +128,46 @@ def test_a_lora_model_starts_as_its_base_resumes_and_exports_an_adapter(ranks, t
         assert torch.equal(adapted(TOKENS).logits, torch.from_numpy(trained))
     adapted.save_pretrained(tmp_path / "theirs")
     assert_identical(stored_tensors(tmp_path / "first"), stored_tensors(tmp_path / "theirs"))
+
+
+@torch.no_grad()
+def sharded_adapter_run(source, out, config):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+    torch.manual_seed(5 + dist.get_rank())
+    model = build_on_meta(source, peft_config=config, vocab_size=64, tokenizer=source)
+    layout = stagewise.plan_stages(model, 2)
+    (part,) = stagewise.split_model(model, layout, mesh["pp"].get_local_rank())
+    stagewise.materialize(fully_shard(part, mesh=mesh["dp"]), "cpu")
+    pipeline = SimpleNamespace(parts=[part], layout=layout)
+    stagewise.load_pretrained(source, model=pipeline)
+    first = {name: tensor.full_tensor().numpy().copy() for name, tensor in part.state_dict().items()}
+    for weight in part.parameters():
+        weight += 0.1 * weight.requires_grad
+    stagewise.save_pretrained(out, model=pipeline, merge=True)
+    return first
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True},
+        {"target_modules": ["down_proj"], "use_dora": True, "trainable_token_indices": [63, 1, 61]},
+    ],
+)
+def test_sharded_stages_start_an_adapter_as_one_process_does_and_merge_it(ranks, tmp_path, settings):
+    source, config = tmp_path / "source", peft.LoraConfig(r=3, **settings)
+    base = make_source(source)
+    results = ranks(4).run(sharded_adapter_run, source, tmp_path / "out", config)
+    torch.manual_seed(5)
+    expected = state_of(built(source, peft_config=config, vocab_size=64)[0])
+    for first in results:
+        assert_identical({n: torch.from_numpy(t) for n, t in first.items()}, {name: expected[name] for name in first})
+    base.resize_token_embeddings(64)
+    model = peft.get_peft_model(base, config)
+    trainable = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
+    model.load_state_dict({name: tensor + 0.1 * (name in trainable) for name, tensor in expected.items()})
+    torch.testing.assert_close(loaded(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=1e-4)
 
 
 def load_stage(source):

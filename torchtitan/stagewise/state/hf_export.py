@@ -48,6 +48,7 @@ def export_to_hf(
     checkpoint: PathLike | Store,
     out: PathLike | Store,
     *,
+    merge: bool = False,
     dtype: torch.dtype | None = None,
     config: PathLike | None = None,
     tokenizer: str | None = None,
@@ -58,7 +59,7 @@ def export_to_hf(
     with open_step(checkpoint) as stored:
         if has_transformers_names(stored, config):
             options: dict[str, Any] = {"config": config, "tokenizer": tokenizer, "shard_bytes": shard_bytes}
-            return export_pretrained(checkpoint, out, dtype=dtype, progress=progress, **options)
+            return export_pretrained(checkpoint, out, merge=merge, dtype=dtype, progress=progress, **options)
         folder = export_folder(stored, out)
         record, tokenizer_files = _model_of(stored, config, tokenizer)
         spec, args = model_from_record(record)
