@@ -62,6 +62,16 @@ def customizes_loading(module: nn.Module) -> bool:
     return overrides or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
 
 
+def has_tensor_parallel_ddp_hooks(module: nn.Module) -> bool:
+    """Whether DDP swaps this module's DTensor parameters for other tensors around each forward."""
+    return any(getattr(hook, "__name__", "") == "_reconstruct_dtensor" for hook in module._forward_pre_hooks.values())
+
+
+def is_shard_for_ddp(parameter: torch.Tensor) -> bool:
+    """Whether it is the plain tensor that those hooks have made of a DTensor."""
+    return hasattr(parameter, "_st_info")
+
+
 def with_module_versions(state: dict[str, Any], module: nn.Module) -> OrderedDict[str, Any]:
     """``state`` with the record of its modules' versions that ``state_dict()`` attaches."""
     versioned: Any = OrderedDict(state)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from stagewise.checkpoint.format.index import Role
+from stagewise.checkpoint.state.regrouping import PARAM_GROUPS
 from stagewise.pipeline.units import parents_of
 
 
@@ -16,7 +17,8 @@ class Exclusion:
     def __init__(self, exclude: Collection[str]) -> None:
         given = {exclude} if isinstance(exclude, str) else set(exclude)
         self.roles = {role for role in Role if role in given}
-        self._names = {name.removesuffix(".") for name in given - self.roles}
+        self.param_groups = PARAM_GROUPS in given
+        self._names = {name.removesuffix(".") for name in given - self.roles - {PARAM_GROUPS}}
         self.unused = set(self._names)
         """The names that have covered nothing so far."""
 

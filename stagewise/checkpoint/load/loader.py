@@ -95,6 +95,7 @@ def load(
         layout: The present layout. With it, a tied weight that was saved under one name fills all its names.
         exclude: What to leave unread: "model", "optimizer", "extra", "per_rank", top-level keys of the last two,
             or modules and keys of the model, with their optimizer state. A child called ``model`` is "model.".
+            "optimizer.param_groups" loads the optimizer's state, and leaves its hyperparameters as they are.
         rename: Stored prefixes with the model's, such as ``{"backbone.": "encoder."}``, or a function from a stored
             key of the model to the new one. Optimizer state follows its parameter, and ``exclude`` takes the new names.
         require_optimizer: If false, a checkpoint of weights alone loads and leaves ``optimizer`` as it is.
@@ -167,7 +168,9 @@ class _Restore:
         self._optimizers = [] if Role.OPTIMIZER in exclude.roles else as_optimizers(optimizer)
         unloaded = {*excluded, *self._model.missing, *self._model.mismatched}
         restored = self._optimizers if self.stored_keys.has_optimizer else []
-        self._optimizer = OptimizerRestore(restored, parts, self.stored_keys, self._model.tied, unloaded)
+        self._optimizer = OptimizerRestore(
+            restored, parts, self.stored_keys, self._model.tied, unloaded, exclude.param_groups
+        )
         self._extra = self._wanted(self.stored_keys.extra, Role.EXTRA, 0)
         self._per_rank = self._wanted(stored.contents.names(Role.PER_RANK), Role.PER_RANK, 2)
 
@@ -181,6 +184,7 @@ class _Restore:
             missing=model.missing + ([Role.OPTIMIZER.value] if lacks_optimizer else []),
             mismatched=model.mismatched | optimizer.mismatched,
             fresh=optimizer.fresh,
+            groups=optimizer.match_groups(),
             cast=[] if Role.MODEL in exclude.roles else model.cast,
             known=model.known | optimizer.known | excluded,
             loads_optimizer=bool(self._optimizers),

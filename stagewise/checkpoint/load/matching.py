@@ -1,17 +1,15 @@
 """Whether a checkpoint fits the model that all ranks hold together, and the error if it does not."""
 
 import json
-import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stagewise.checkpoint.format.index import SCALARS_KEY, STATE_PREFIX, Role
 from stagewise.checkpoint.format.keys import CheckpointKeys, model_container
 from stagewise.checkpoint.load.renaming import suggest_prefixes
+from stagewise.checkpoint.state.regrouping import Group, refuse_split_groups
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.names import natural_key, printable, summarize_names
-
-logger = logging.getLogger("stagewise")
 
 
 class Match(NamedTuple):
@@ -21,6 +19,7 @@ class Match(NamedTuple):
     missing: list[str]
     mismatched: dict[str, str]
     fresh: list[str]
+    groups: list[Group]
     cast: list[str]
     known: set[str]
     loads_optimizer: bool
@@ -47,8 +46,11 @@ def judge(stored_keys: CheckpointKeys, matches: Sequence[Match], strict: bool) -
             "Nothing was loaded. Give all ranks the same path, on storage that they share."
         )
     unused = set.intersection(*(match.unused_exclusions for match in matches))
-    if unused and SCALARS_KEY not in stored_keys.extra:  # The keys in that table are not known before it is read.
-        logger.warning("exclude names %s, which neither the checkpoint nor the model has.", summarize_names(unused))
+    if unused and not _has_table_of_scalars(stored_keys):
+        raise ConfigError(
+            f"exclude names {summarize_names(unused)}, which neither the checkpoint nor the model has. "
+            "Nothing was loaded. Correct the name, or take it out."
+        )
     missing = {name for match in matches for name in match.missing}
     mismatched = {name: why for match in matches for name, why in match.mismatched.items()}
     offered = set(stored_keys.model)
@@ -68,12 +70,19 @@ def judge(stored_keys: CheckpointKeys, matches: Sequence[Match], strict: bool) -
             _describe_no_match(str(stored_keys.stored.store), missing, mismatched, unexpected)
             + _suggestion(stored_keys, matches, unexpected)
         )
+    refuse_split_groups(group for match in matches for group in match.groups)
     return Verdict(
         _in_order([missing, mismatched]),
         _in_order([unexpected]),
         _in_order(match.fresh for match in matches),
         _in_order(match.cast for match in matches),
     )
+
+
+def _has_table_of_scalars(stored_keys: CheckpointKeys) -> bool:
+    """The keys in such a table are not known before it is read."""
+    names = (*stored_keys.extra, *stored_keys.stored.contents.names(Role.PER_RANK))
+    return any(name.endswith(SCALARS_KEY) for name in names)
 
 
 def _suggestion(stored_keys: CheckpointKeys, matches: Sequence[Match], unexpected: set[str]) -> str:

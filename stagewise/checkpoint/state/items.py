@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from stagewise import _torch
 from stagewise.checkpoint.format.index import GROUPS_PREFIX, PER_RANK_KEY, STATE_PREFIX, Role
 from stagewise.checkpoint.format.subclasses.parts import is_wrapper
 from stagewise.checkpoint.state.checkpointable import sharded_like
@@ -37,6 +38,9 @@ UNNAMED = "<unnamed>"
 """Begins the stand-in name of an optimizer's parameter that none of the models holds."""
 
 NOT_HYPERPARAMETERS = ("params", "param_names")
+
+EQUAL_GROUPS = "equal_to_another_group"
+"""One more setting, of groups that have come to have the same ones. A load would otherwise take them for one group."""
 
 OPTIMIZER_WIDE = "optimizer_wide_state"
 """What ``optimizer.state`` holds under other keys than parameters is saved as one more setting of each group."""
@@ -122,9 +126,23 @@ def _is_split_model(model: object) -> TypeGuard[SplitModel]:
 def model_keys(parts: Sequence[nn.Module]) -> list[ModelKey]:
     keys = []
     for index, part in enumerate(parts):
+        _require_visible_parameters(part)
         canonical = canonical_names(part)
         keys += [ModelKey(canonical(raw), raw, value, index) for raw, value in part.state_dict(keep_vars=True).items()]
     return keys
+
+
+def _require_visible_parameters(part: nn.Module) -> None:
+    """Under those hooks a shard passes for a whole tensor until the first forward, and then leaves ``state_dict()``."""
+    for module in filter(_torch.has_tensor_parallel_ddp_hooks, part.modules()):
+        for inner in module.modules():
+            is_hidden = any(isinstance(value, DTensor) for value in vars(inner).values())
+            if is_hidden or any(map(_torch.is_shard_for_ddp, inner.parameters(recurse=False))):
+                raise ConfigError(
+                    f"{type(module).__name__} is tensor-parallel inside DistributedDataParallel, which hides its "
+                    "sharded parameters from state_dict(), so it can be neither saved nor loaded whole. Replicate it "
+                    "with fully_shard() instead, on a mesh of (replicas, 1)."
+                )
 
 
 def require_initialized(keys: Sequence[ModelKey]) -> None:
@@ -169,14 +187,37 @@ def collect(
             items.append(Item(name, Kind.PARAMETER, value, part, frozen=frozen))
         else:
             items.append(Item(name, Kind.BUFFER if name in buffers else Kind.MODULE_STATE, value, part))
+    equal_groups = _equal_groups(optimizers)
     for number, each in enumerate(optimizers):
-        items += _optimizer_items(each, parameters, f"{UNNAMED}{number}")
+        items += _optimizer_items(each, parameters, f"{UNNAMED}{number}", equal_groups)
     items += _nested_items(Kind.EXTRA, (), extra)
     items += _nested_items(Kind.PER_RANK, (PER_RANK_KEY, str(rank)), per_rank)
     return items
 
 
-def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKey]], unnamed: str) -> list[Item]:
+def _equal_groups(optimizers: Sequence[Optimizer]) -> set[int]:
+    """The ``id`` of each such group. Optimizers that were built alike, one for each stage, count as one."""
+    if sum(len(optimizer.param_groups) for optimizer in optimizers) < 2:
+        return set()
+    alike: dict[str, list[tuple[int, str, int]]] = {}
+    for optimizer in optimizers:
+        for position, group in enumerate(optimizer.param_groups):
+            if group["params"]:
+                alike.setdefault(_settings_text(group), []).append((position, repr(optimizer.defaults), id(group)))
+    found = set()
+    for groups in alike.values():
+        if len({(position, defaults) for position, defaults, _ in groups}) > 1:
+            found |= {identity for _, _, identity in groups}
+    return found
+
+
+def _settings_text(group: Mapping[str, Any]) -> str:
+    return repr([(key, group[key]) for key in sorted(group, key=str) if key not in NOT_HYPERPARAMETERS])
+
+
+def _optimizer_items(
+    optimizer: Optimizer, parameters: Mapping[int, list[ModelKey]], unnamed: str, equal_groups: set[int]
+) -> list[Item]:
     require_visible_state(optimizer)
     state, kind = state_holder(optimizer).state, Kind.OPTIMIZER
     wide = {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
@@ -185,6 +226,7 @@ def _optimizer_items(optimizer: Optimizer, parameters: Mapping[int, list[ModelKe
     for group_number, group in enumerate(optimizer.param_groups):
         settings = {key: value for key, value in group.items() if key not in NOT_HYPERPARAMETERS}
         settings |= {OPTIMIZER_WIDE: wide} if wide else {}
+        settings |= {EQUAL_GROUPS: True} if id(group) in equal_groups else {}
         for position, parameter in enumerate(group["params"]):
             keys = parameters.get(id(parameter)) or [ModelKey(f"{unnamed}_{group_number}_{position}", "", parameter, 0)]
             own = state.get(parameter, {})

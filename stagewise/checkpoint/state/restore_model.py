@@ -20,7 +20,7 @@ from stagewise.checkpoint.state.items import ModelKey, buffer_names, require_ini
 from stagewise.checkpoint.state.restore_subclass import SubclassRestore
 from stagewise.checkpoint.state.subclasses import local_tensor, reads_as_its_inner_tensor
 from stagewise.errors import ConfigError
-from stagewise.pipeline.emptied_buffers import restore_computed_buffers
+from stagewise.pipeline.emptied_buffers import possibly_emptied, refuse_unexplained, restore_computed_buffers
 from stagewise.pipeline.layout import Layout
 
 
@@ -32,6 +32,7 @@ class ModelRestore:
     ) -> None:
         require_initialized(keys)
         self._parts = parts
+        self._possibly_emptied = [possibly_emptied(part) for part in parts]
         self._stored_keys = stored_keys
         self.tied = tied_names(keys, layout)
         self._in_place: list[tuple[ModelKey, str]] = []
@@ -79,6 +80,8 @@ class ModelRestore:
                 state = _torch.with_module_versions(filled | replaced, part)
                 part.load_state_dict(state, strict=False)
         restore_computed_buffers(self._parts)  # Last, as a hook may just have computed one from the weights.
+        for part, buffers in zip(self._parts, self._possibly_emptied, strict=True):
+            refuse_unexplained(part, buffers)
 
     def _match(self, key: ModelKey) -> None:
         if is_dense(key.value) and key.value.device.type == "meta":

@@ -5,7 +5,6 @@ and ``load_state_dict`` would cast all of it to the parameter's dtype.
 """
 
 import copy
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,15 +23,12 @@ from stagewise.checkpoint.format.subclasses.parts import copy_to, flatten, is_wr
 from stagewise.checkpoint.format.tensor_bytes import is_dense
 from stagewise.checkpoint.format.values import is_simple
 from stagewise.checkpoint.state.checkpointable import global_shape, is_checkpointable, sharded_like
-from stagewise.checkpoint.state.fingerprint import fingerprint
-from stagewise.checkpoint.state.items import NOT_HYPERPARAMETERS, OPTIMIZER_WIDE, keys_by_parameter
+from stagewise.checkpoint.state.items import EQUAL_GROUPS, NOT_HYPERPARAMETERS, OPTIMIZER_WIDE, keys_by_parameter
 from stagewise.checkpoint.state.optimizers import require_visible_state, state_holder
+from stagewise.checkpoint.state.regrouping import Group, describe_group
 from stagewise.checkpoint.state.shards import box_of
 from stagewise.checkpoint.state.subclasses import local_tensor
 from stagewise.errors import ConfigError
-from stagewise.names import summarize_names
-
-logger = logging.getLogger("stagewise")
 
 IMPLEMENTATION_SWITCHES = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
 """These say how this machine computes a step, or whether it is Adam's or AdamW's, so the live ones stay."""
@@ -70,9 +66,11 @@ class OptimizerRestore:
         stored_keys: CheckpointKeys,
         tied: dict[str, tuple[str, ...]],
         unloaded: set[str],
+        keeps_settings: bool,
     ) -> None:
         self._stored_keys = stored_keys
         self._tied = tied
+        self._keeps_settings = keeps_settings
         self._values: dict[object, Any] = {}
         self._groups: list[tuple[Optimizer, dict[str, Any], list[tuple[torch.Tensor, str]]]] = []
         self._states: list[tuple[Optimizer, torch.Tensor, dict[str, Any]]] = []
@@ -104,6 +102,15 @@ class OptimizerRestore:
                         members.append((parameter, source))
                 self._groups.append((holder, group, members))
 
+    def match_groups(self) -> list[Group]:
+        """Raise if a group's parameters were saved with different settings. Return what ranks must yet compare."""
+        groups = []
+        for _, group, members in self._groups:
+            sources = [source for _, source in members if source]
+            if described := describe_group(sources, group, self._saved_settings(sources)):
+                groups.append(described)
+        return groups
+
     def read_values(self) -> list[tuple[str, torch.Tensor]]:
         """Read all that is no tensor, and return the tensors still to fill."""
         entries, tensors = self._stored_keys.entries, []
@@ -124,7 +131,9 @@ class OptimizerRestore:
                 self._states.append(
                     (holder, parameter, state or _torch.state_before_first_step(holder, parameter, group))
                 )
-            self._new_settings.append((holder, group, self._group_settings([source for _, source in members])))
+            saved = self._saved_settings([source for _, source in members])
+            settings = {key: values[0] for key, values in saved.items() if key != EQUAL_GROUPS}
+            self._new_settings.append((holder, group, settings))
         return tensors
 
     def apply(self) -> None:
@@ -153,7 +162,7 @@ class OptimizerRestore:
             self.fresh.append(name)
         saved, ours = settings.get(source, {}).keys() - _NOT_RESTORED, holder.defaults.keys() - _NOT_RESTORED
         # A newer torch or a scheduler adds settings on one side. Another algorithm differs on both.
-        theirs = saved - ours - {"initial_lr"} if ours - saved else set()
+        theirs = saved - ours - {"initial_lr", EQUAL_GROUPS} if ours - saved else set()
         telling = _TELLING_SLOT.get(type(holder))
         if not theirs and telling and source in slots and telling not in slots[source]:
             theirs = set(slots[source])
@@ -184,20 +193,13 @@ class OptimizerRestore:
                 return False
         return True
 
-    def _group_settings(self, sources: list[str]) -> dict[str, Any]:
+    def _saved_settings(self, sources: list[str]) -> dict[str, list[Any]]:
         places: dict[str, dict[object, str]] = {}
         for source in sources:
             for key, name in self._stored_keys.settings.get(source, {}).items():
-                if key not in _NOT_RESTORED:
+                if key == OPTIMIZER_WIDE or not (self._keeps_settings or key in _NOT_RESTORED):
                     places.setdefault(key, {})[self._stored_keys.entries[name].chunks] = name
-        found = {key: [self._read(name) for name in names.values()] for key, names in places.items()}
-        if split := [key for key, values in found.items() if len(values) > 1 and _differ(values)]:
-            logger.warning(
-                "%s share a parameter group now, but were saved with different %s. The group keeps its own.",
-                summarize_names(filter(None, sources)),
-                ", ".join(split),
-            )
-        return {key: values[0] for key, values in found.items() if key not in split}
+        return {key: [self._read(name) for name in names.values()] for key, names in places.items()}
 
     def _read(self, name: str) -> Any:
         """Equal values share their bytes, so each is read once for all parameters."""
@@ -206,10 +208,6 @@ class OptimizerRestore:
             self._values[chunks] = self._stored_keys.stored.read(name)
         value = self._values[chunks]
         return value if is_simple(value) else copy.deepcopy(value)
-
-
-def _differ(values: list[Any]) -> bool:
-    return len(set(map(fingerprint, values))) > 1
 
 
 def _placed_like(parameter: torch.Tensor, local: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from stagewise import ConfigError, KeyCollisionError, LayoutError, load, plan_stages, save, split_model
@@ -172,3 +173,50 @@ def test_a_mistake_is_one_error_on_all_ranks_and_commits_nothing(ranks, tmp_path
     _, kind, words = MISTAKES[mistake]
     assert words in same_error(ranks(2).outcomes(save_with_mistake, tmp_path / "step", mistake), kind)
     assert not (tmp_path / "step" / ".metadata").exists()
+
+
+def save_tensor_parallel_inside_ddp(folder, forwards):
+    torch.manual_seed(0)
+    model, mesh = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4), nn.LayerNorm(4)), mesh_of(ddp=1, tp=2)
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    model = DistributedDataParallel(model, device_mesh=mesh["ddp"])
+    for _ in range(forwards):
+        model(torch.ones(2, 4)).sum().backward()
+    save(folder, model=model)
+
+
+@pytest.mark.parametrize("forwards", [0, 1])
+def test_a_model_whose_parameters_ddp_hides_is_refused(ranks, tmp_path, forwards):
+    outcomes = ranks(2).outcomes(save_tensor_parallel_inside_ddp, tmp_path / "step", forwards)
+    assert "fully_shard" in same_error(outcomes, ConfigError)
+    assert not (tmp_path / "step").exists()
+
+
+def load_with_a_rate_for_each_stage(folder):
+    (part,) = split_model(Net(), plan_stages(Net(), pp_degree=2), dist.get_rank())
+    save(folder, model=part, optimizer=torch.optim.AdamW(part.parameters(), lr=1e-3))
+    load(folder, model=part, optimizer=torch.optim.AdamW(part.parameters(), lr=[5e-6, 1e-3][dist.get_rank()]))
+
+
+def test_a_group_that_was_split_between_the_ranks_is_refused(ranks, tmp_path):
+    outcomes = ranks(2).outcomes(load_with_a_rate_for_each_stage, tmp_path)
+    assert "different lr (5e-06 and 0.001)" in same_error(outcomes, ConfigError)
+
+
+def resume_groups_that_became_equal_on_one_stage(folder):
+    model = Net()
+    model.head.weight = model.embed.weight
+    layout = plan_stages(model, pp_degree=2)
+    (part,) = split_model(model, layout, dist.get_rank(), forward="own")
+    tied = [parameter for name, parameter in part.named_parameters() if "layers" not in name]
+    others = [parameter for name, parameter in part.named_parameters() if "layers" in name]
+    groups = [{"params": tied}, {"params": others, "lr": 0.5}] if dist.get_rank() else [{"params": tied + others}]
+    optimizer, relaunched = (torch.optim.AdamW([dict(group) for group in groups], lr=1e-3) for _ in range(2))
+    optimizer.param_groups[-1]["lr"] = 1e-3
+    save(folder, model=part, optimizer=optimizer, layout=layout)
+    load(folder, model=part, optimizer=relaunched, layout=layout)
+    return {group["lr"] for group in relaunched.param_groups}
+
+
+def test_groups_that_became_equal_on_one_stage_resume_beside_a_tied_weight(ranks, tmp_path):
+    assert ranks(2).run(resume_groups_that_became_equal_on_one_stage, tmp_path) == [{1e-3}] * 2

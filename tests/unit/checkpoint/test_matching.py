@@ -176,12 +176,11 @@ def test_an_excluded_module_may_be_absent_on_either_side_and_takes_no_namesake_w
     assert_same(tensors_of(model), tensors_of(Net(layers=12)) | own)
 
 
-def test_an_exclusion_that_matches_nothing_is_reported(tmp_path, caplog):
+def test_an_exclusion_that_matches_nothing_is_refused(tmp_path):
     save(tmp_path, model=Net(), extra={"data": {"at": 1}}, per_rank={"rng": 1})
     load(tmp_path, model=Net(), exclude=["optimizer", "data", "rng", "head"])
-    assert "exclude names" not in caplog.text
-    load(tmp_path, model=Net(), exclude=["optim"])
-    assert "exclude names optim," in caplog.text
+    with pytest.raises(ConfigError, match="exclude names optim,"):
+        load(tmp_path, model=Net(), exclude=["optim"])
 
 
 def test_extra_state_is_not_loaded_into_a_buffer_of_the_same_name(tmp_path):

@@ -92,11 +92,50 @@ def test_state_moves_between_one_optimizer_and_one_for_each_stage(tmp_path):
     assert_same(tensors_of(*train(model, optimizer, [2])), tensors_of(*train(source, source_optimizer, [2])))
 
 
-def test_a_merged_group_keeps_its_own_setting_where_the_saved_ones_differ(tmp_path, caplog):
+def in_one_group(model, lr, decay):
+    return optim.AdamW(model.parameters(), lr=lr, weight_decay=decay)
+
+
+def settings_of(optimizer):
+    return [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups]
+
+
+@pytest.mark.parametrize(("then", "now"), [(by_decay, in_one_group), (in_one_group, by_decay)], ids=["merged", "split"])
+def test_regrouped_settings_that_conflict_are_refused_until_the_load_leaves_them_out(tmp_path, then, now):
     source = Net()
-    save(tmp_path, model=source, optimizer=by_decay(source, 0.01, 0.01))
-    assert resumed(tmp_path)[1].param_groups[0]["lr"] == 0.5
-    assert "saved with different lr" in caplog.text
+    source_optimizer = train(source, then(source, 0.01, 0.1))[1]
+    save(tmp_path, model=source, optimizer=source_optimizer)
+    model = Net(seed=1)
+    optimizer = now(model, 5e-6, 0.0)
+    before = settings_of(optimizer)
+    with pytest.raises(ConfigError, match=r"different (lr|weight_decay) .* exclude 'optimizer.param_groups'"):
+        load(tmp_path, model=model, optimizer=optimizer, strict=False)
+    assert_same(tensors_of(model), tensors_of(Net(seed=1)))
+
+    load(tmp_path, model=model, optimizer=optimizer, exclude=["optimizer.param_groups"])
+    assert settings_of(optimizer) == before
+    assert_same(tensors_of(model, optimizer), tensors_of(source, source_optimizer))
+
+
+def test_a_split_into_groups_that_agree_takes_the_saved_settings(tmp_path):
+    source = Net()
+    save(tmp_path, model=source, optimizer=in_one_group(source, 0.01, 0.1))
+    model = Net()
+    optimizer = optim.AdamW([{"params": [parameter]} for parameter in model.parameters()], lr=0.5)
+    load(tmp_path, model=model, optimizer=optimizer)
+    assert set(settings_of(optimizer)) == {(0.01, 0.1)}
+
+
+def test_groups_that_a_schedule_has_brought_to_one_rate_still_resume(tmp_path):
+    model = Net()
+    optimizer = by_decay(model, 0.01, 0.01)
+    plateau = optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.01, patience=0, min_lr=1e-3)
+    plateau.step(1.0), plateau.step(1.0)
+    save(tmp_path, model=model, optimizer=optimizer)
+    relaunched = by_decay(model, 0.01, 0.01)
+    load(tmp_path, model=model, optimizer=relaunched)
+    assert relaunched.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
+    assert settings_of(relaunched) == [(1e-3, 0.01)] * 2
 
 
 def test_frozen_and_unused_parameters_start_their_state_at_their_first_gradient(tmp_path):

@@ -38,24 +38,56 @@ def test_a_resume_restores_them_too(tmp_path):
     assert torch.equal(parts[1].model.rotary_emb.inv_freq, whole.model.rotary_emb.inv_freq)
 
 
-@pytest.mark.parametrize("garbage", [0.0, torch.nan, -0.3, 1e30])
-def test_an_unsplit_transformers_model_is_restored_by_a_load_or_by_materialize(tmp_path, garbage):
-    whole = llama()
-    save(tmp_path / "step", model=whole)
-    for mend in (lambda model: load(tmp_path / "step", model=model), lambda model: materialize(model, "cpu")):
-        model = on_meta(llama).to_empty(device="cpu")
-        model.model.rotary_emb.inv_freq.data.fill_(garbage)
-        mend(model)
-        assert torch.equal(model.model.rotary_emb.inv_freq, whole.model.rotary_emb.inv_freq)
+class Rotary(nn.Module):
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.width, self.mix = width, nn.Linear(width, width)
+        self.register_buffer("inv_freq", 0.5 ** torch.arange(width), persistent=False)
 
 
-def test_frequencies_that_the_user_rescaled_are_left_so(tmp_path, caplog):
+@pytest.mark.parametrize("garbage", [0.0, torch.nan, -0.3, 1e30, 0.01])
+@pytest.mark.parametrize("build", [llama, Rotary])
+def test_an_unsplit_model_that_was_emptied_is_refused_whatever_its_memory_held(tmp_path, build, garbage):
+    whole = build()
+    save(tmp_path, model=whole)
+    model = on_meta(build).to_empty(device="cpu")
+    for buffer in model.buffers():
+        buffer.data.fill_(garbage)
+    with pytest.raises(ConfigError, match=r"inv_freq.* call stagewise.materialize\(\) instead"):
+        load(tmp_path, model=model)
+
+    model = on_meta(build)
+    materialize(model, "cpu")
+    load(tmp_path, model=model)
+    torch.testing.assert_close(list(model.buffers()), list(whole.buffers()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("factor", [8, 5000])
+def test_frequencies_that_the_user_rescaled_are_left_so(tmp_path, factor):
     model = llama()
     save(tmp_path / "step", model=model)
-    model.model.rotary_emb.inv_freq = (scaled := model.model.rotary_emb.inv_freq / 8).clone()
+    model.model.rotary_emb.inv_freq = (scaled := model.model.rotary_emb.inv_freq / factor).clone()
     load(tmp_path / "step", model=model)
     assert torch.equal(model.model.rotary_emb.inv_freq, scaled)
-    assert "inv_freq is not what the config gives" in caplog.text
+
+
+def test_any_change_stays_that_was_made_in_place_or_after_materialize(tmp_path):
+    in_place, materialized = llama(), on_meta(llama)
+    save(tmp_path, model=in_place)
+    in_place.model.rotary_emb.inv_freq.zero_()
+    materialize(materialized, "cpu")
+    materialized.model.rotary_emb.inv_freq = materialized.model.rotary_emb.inv_freq * 0
+    for model in (in_place, materialized):
+        load(tmp_path, model=model)
+        assert not model.model.rotary_emb.inv_freq.any()
+
+
+def test_a_model_that_was_built_with_values_may_keep_any_state_in_its_buffers(tmp_path):
+    model = Rotary()
+    save(tmp_path, model=model)
+    model.inv_freq = -model.inv_freq
+    load(tmp_path, model=model)
+    assert torch.equal(model.inv_freq, -Rotary().inv_freq)
 
 
 class Shifted(Plain):
