@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from stagewise.pipeline.planning import plan_stages
     from stagewise.pipeline.split import split_model
     from stagewise.pipeline.ties import TiedWeights
+    from stagewise.training.pipeline import Pipeline
 
 # These need torch, which takes seconds to import; `stagewise --help` must not wait for it.
 _ON_FIRST_USE = {
@@ -47,6 +48,7 @@ _ON_FIRST_USE = {
     "Checkpointer": "checkpoint.run.checkpointer",
     "KeepBest": "checkpoint.run.retention",
     "LoadReport": "checkpoint.load.loader",
+    "Pipeline": "training.pipeline",
     "PretrainedReport": "huggingface.loading",
     "SaveReport": "checkpoint.save.saver",
     "SaveSchedule": "checkpoint.run.schedule",
@@ -82,6 +84,7 @@ __all__ = [
     "LostRankError",
     "NonFiniteError",
     "OutageError",
+    "Pipeline",
     "PretrainedReport",
     "SaveReport",
     "SaveSchedule",

@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +16,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.optim import Adagrad, Optimizer
 from torch.overrides import _get_current_function_mode as current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 
 __all__ = [
     "StorageInfo",
@@ -29,6 +31,7 @@ __all__ = [
     "share_memory",
     "tensor_without_data",
     "tree_flatten",
+    "tree_flatten_with_path",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
@@ -123,3 +126,42 @@ def is_to_empty(conversion: Callable[..., Any]) -> bool:
 def default_arguments(operator: Any) -> dict[str, Any]:
     """Every argument of an ATen operator, in order."""
     return {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+
+def root_of_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def timeout_of_job() -> timedelta:
+    """That of the default process group, as it is now."""
+    world: Any = dist.group.WORLD
+    return world._get_backend(world._device_types[0]).options._timeout
+
+
+def parse_action(text: str) -> Any:
+    """One cell of a schedule's CSV file; ``None`` for an empty one."""
+    from torch.distributed.pipelining.schedules import _Action
+
+    return _Action.from_str(text)
+
+
+def recomputes_saved_tensors(node: Any) -> bool:
+    """Whether a node of autograd gets what it saved through a hook, as under activation checkpointing."""
+    for name in _saved_tensor_names(type(node)):
+        saved = getattr(node, name)
+        if any(getattr(each, "unpack_hook", None) for each in (saved if isinstance(saved, tuple) else [saved])):
+            return True
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _saved_tensor_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def finish_fsdp_backward(root: Any) -> None:
+    """Reduce the gradients that FSDP has held back, and shard the weights again, as a backward's end would."""
+    state = root._get_fsdp_state()
+    state._lazy_init()
+    state._root_post_backward_final_callback()

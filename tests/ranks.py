@@ -19,7 +19,7 @@ _CONTEXT.set_forkserver_preload(
         "stagewise.checkpoint.run.checkpointer",
         "stagewise.cli",
         "stagewise.huggingface.loading",
-        "stagewise.pipeline.split",
+        "stagewise.training.pipeline",
     ]
 )
 

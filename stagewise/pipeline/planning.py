@@ -50,6 +50,14 @@ def plan_stages(
     return describe(model, [Stage(index, rank, tuple(held[index])) for index, rank in enumerate(ranks)])
 
 
+def plan_for_replay(model: nn.Module, pp_degree: int, num_stages: int, placement: Placement) -> Layout:
+    """The default layout of a ``Pipeline``, whose stages can be cut wherever the forward does not go back."""
+    if num_stages == 1:
+        return plan_stages(model, 1, modules=[[unit.name for unit in find_units(model)]])
+    modules = _balanced(model, num_stages, anything_crosses=True)
+    return plan_stages(model, pp_degree, placement=placement, modules=modules)
+
+
 def stage_units(model: nn.Module) -> list[str]:
     """The names that ``plan_stages`` deals out to stages, in forward order."""
     return [unit.name for unit in ForwardOrder(model).units]
@@ -105,7 +113,7 @@ def _place(pp_degree: int, num_stages: int | None, placement: Placement) -> list
     return [index % pp_degree for index in range(count)]
 
 
-def _balanced(model: nn.Module, num_stages: int) -> list[list[str]]:
+def _balanced(model: nn.Module, num_stages: int, anything_crosses: bool = False) -> list[list[str]]:
     order = ForwardOrder(model)
     groups = _around_layers(model, order.units)
     if not groups:
@@ -116,7 +124,7 @@ def _balanced(model: nn.Module, num_stages: int) -> list[list[str]]:
             f"{type(model).__name__}. Use at most {len(groups)}, or name each stage's modules yourself with "
             "modules=[[...], ...], where a stage may hold only the embedding or only the head."
         )
-    if len(inseparable := order.merge_uncuttable(groups)) >= num_stages:
+    if len(inseparable := order.merge_uncuttable(groups, anything_crosses)) >= num_stages:
         groups = inseparable
     runs = balance([_count_parameters(model, group) for group in groups], num_stages)
     return [[name for position in run for name in groups[position]] for run in runs]

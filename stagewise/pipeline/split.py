@@ -11,6 +11,7 @@ from torch import nn
 from stagewise.errors import LayoutError
 from stagewise.names import summarize_names
 from stagewise.pipeline.autoforward.meta_copy import MetaCopy
+from stagewise.pipeline.autoforward.replay.stage_forward import ReplayingForward
 from stagewise.pipeline.autoforward.run.stage_forward import StageForward
 from stagewise.pipeline.autoforward.trace.example_inputs import Example, NoForward
 from stagewise.pipeline.autoforward.trace.forward_plan import ForwardPlan, plan_forward
@@ -22,6 +23,13 @@ from stagewise.pipeline.structure import Copier, keep_modules, like
 from stagewise.pipeline.units import children, has_forward, has_state, parents_of
 
 __all__ = ["keep_modules", "split_model"]
+
+_EXPORT = "On every rank, call Pipeline.save_pretrained(folder) or stagewise.save_pretrained(folder, model=parts)"
+_WHOLE_MODEL_METHODS = {
+    "save_pretrained": f"{_EXPORT}.",
+    "push_to_hub": f"{_EXPORT}, and upload that folder with `hf upload`.",
+    "generate": "On every rank, call generate() of a stagewise.Pipeline.",
+}
 
 
 def split_model(
@@ -50,16 +58,53 @@ def split_model(
     if forward is None:
         stage_of = _without_helpers(model, stage_of)
         plan = _plan(model, stage_of, len(layout.stages), example)
-    parts: list[nn.Module] = []
-    for stage in layout.stages_on(pp_rank):
-        part = _part(model, stage, stage_of, taken={p for earlier in parts for p in earlier.parameters()})
-        notice_to_empty(part)
+    parts = _parts(model, layout, pp_rank, stage_of)
+    for stage, part in zip(layout.stages_on(pp_rank), parts, strict=True):
         if callable(forward):
             part.forward = partial(forward, part, stage)
         elif forward is None:
             part.forward = StageForward(part, stage.index, plan, MetaCopy(model, stage_of)) if plan else _no_forward
+    return parts
+
+
+def split_for_replay(model: nn.Module, layout: Layout, pp_rank: int, whole: nn.Module) -> list[nn.Module]:
+    """The parts of a ``Pipeline``. ``whole`` is a copy of the model with no memory."""
+    _check_fit(model, layout, pp_rank)
+    if not has_forward(model):
+        raise LayoutError(f"{type(model).__name__} has no forward. Pass forward=callable(part, stage, *inputs).")
+    if model._forward_pre_hooks or model._forward_hooks:
+        raise LayoutError(
+            f"{type(model).__name__} has a forward hook, which every stage would run. Move it to one of its modules."
+        )
+    stage_of = _without_helpers(model, _stage_of_unit(model, layout))
+    parts = _parts(model, layout, pp_rank, stage_of)
+    for stage, part in zip(layout.stages_on(pp_rank), parts, strict=True):
+        part.forward = ReplayingForward(part, stage.index, stage_of, whole)
+    return parts
+
+
+def _parts(model: nn.Module, layout: Layout, pp_rank: int, stage_of: Mapping[str, int]) -> list[nn.Module]:
+    parts: list[nn.Module] = []
+    for stage in layout.stages_on(pp_rank):
+        part = _part(model, stage, stage_of, taken={p for earlier in parts for p in earlier.parameters()})
+        notice_to_empty(part)
+        if len(layout.stages) > 1:
+            _refuse_whole_model_methods(part, stage_of)
         parts.append(part)
     return parts
+
+
+def _refuse_whole_model_methods(part: nn.Module, stage_of: Mapping[str, int]) -> None:
+    """A part, and each model of transformers or peft inside it, inherits methods that take it for the whole."""
+    for path in parents_of(stage_of):
+        module = part.get_submodule(path)
+        for method, remedy in _WHOLE_MODEL_METHODS.items():
+            if hasattr(module, method):
+                vars(module)[method] = partial(_refuse, f"{method}() would see only this stage of the model. {remedy}")
+
+
+def _refuse(message: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise LayoutError(message)
 
 
 def _part(model: nn.Module, stage: Stage, stage_of: Mapping[str, int], taken: set[nn.Parameter]) -> nn.Module:

@@ -19,7 +19,7 @@ LAYERS = {
         ["cli"],
         [TRAINER, "integrations"],
         ["__init__"],
-        ["tools"],
+        ["tools", "training"],
         ["huggingface"],
         ["checkpoint"],
         ["pipeline"],

@@ -12,17 +12,17 @@ import torch
 from stagewise._torch import tensor_without_data, tree_leaves, tree_map, tree_map_only
 
 PLAIN = (type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size)
-_PLACE = frozenset({"device", "is_cpu", "is_cuda", "is_meta", "get_device"})
+PLACE = frozenset({"device", "is_cpu", "is_cuda", "is_meta", "get_device"})
 _FORM = frozenset({"shape", "size", "ndim", "dim", "numel", "dtype", "type", "is_floating_point", "__len__", "unbind"})
 _VALUES = frozenset(
     {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
     | {"__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__"}
 )
-_FACTORIES = frozenset(
+FACTORIES = frozenset(
     {"empty_like", "zeros_like", "ones_like", "full_like"}
     | {"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
 )
-_LIKE_OTHER = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+LIKE_OTHER = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _IN_PLACE = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__"})
 
 
@@ -113,19 +113,19 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Plac
     observer, first = operands[0].observer, args[0] if args else None
     is_property = func.__name__ == "__get__"
     name = func.__self__.__name__ if is_property else func.__name__  # type: ignore[attr-defined]
-    if name in _PLACE:
+    if name in PLACE:
         return func(torch.empty(0, device=observer.device))
     if name in ("cpu", "cuda"):
         return first
     into_real = isinstance(first, torch.Tensor) and not isinstance(first, Placeholder)
-    form_only = name in _FACTORIES or (into_real and name in _LIKE_OTHER)
+    form_only = name in FACTORIES or (into_real and name in LIKE_OTHER)
     writes = into_real and (name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")))
     result: Any
     if any(value.meta is None for value in operands):
         if form_only or writes or name in _FORM | _VALUES or (is_property and name not in ("T", "mT", "data")):
             raise ShapesNeeded(f"it asks for {name} of {operands[0].origin}")
         result = Placeholder.of(observer, operands[0].origin, None)
-    elif name in _FACTORIES and placeholders_in((args[1:], {k: v for k, v in kwargs.items() if k != "input"})):
+    elif name in FACTORIES and placeholders_in((args[1:], {k: v for k, v in kwargs.items() if k != "input"})):
         result = _filled(func, name, args, kwargs, operands)
     elif form_only:
         return _call(func, args, kwargs, _zeros)

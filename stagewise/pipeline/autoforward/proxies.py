@@ -90,10 +90,13 @@ class ModuleProxy:
 class Proxies:
     """A proxy for each unit: for the ``own`` units of a part, and for those of the ``whole`` model in the gaps.
 
-    The latter are made once, so what a call costs here does not grow with the layers of other stages.
+    The latter are made once, so what a call costs here does not grow with the layers of other stages. With
+    ``keep_constants`` they ask the handler only once for each plain attribute.
     """
 
-    def __init__(self, whole: nn.Module, units: Iterable[str], own: Container[str]) -> None:
+    def __init__(
+        self, whole: nn.Module, units: Iterable[str], own: Container[str], keep_constants: bool = True
+    ) -> None:
         self._relay: Any = SimpleNamespace()
         self._parents: dict[str, _Parent] = {}
         for unit in units:
@@ -105,7 +108,7 @@ class Proxies:
             if unit in own:
                 parent.own[leaf] = unit
             elif (module := parent.modules.get(leaf)) is not None:
-                parent.modules[leaf] = ModuleProxy(self._relay, unit, module, constants={})
+                parent.modules[leaf] = ModuleProxy(self._relay, unit, module, constants={} if keep_constants else None)
                 parent.other_modules.add(leaf)
             else:
                 parent.other_parameters[leaf] = unit

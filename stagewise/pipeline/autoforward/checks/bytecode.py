@@ -21,6 +21,8 @@ class CodeUse:
     assigned: frozenset[str]
     mentioned: frozenset[str]
     variables: frozenset[Global]
+    strings: frozenset[str]
+    """Its constants, which ``getattr`` may take for names."""
 
 
 def scan_code(modules: Iterable[nn.Module]) -> CodeUse:
@@ -33,6 +35,7 @@ def _scan(classes: frozenset[type]) -> CodeUse:
     assigned: set[str] = set()
     mentioned: set[str] = set()
     variables: set[Global] = set()
+    strings: set[str] = set()
     seen: set[FunctionType] = set()
     pending = [vars(cls).get(name) for cls in classes for name in ("forward", "__call__")]
     while pending:
@@ -49,7 +52,9 @@ def _scan(classes: frozenset[type]) -> CodeUse:
             elif step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL") and step.argval in function.__globals__:
                 variables.add((function.__globals__.get("__name__", ""), step.argval))
                 pending.append(function.__globals__[step.argval])
-    return CodeUse(frozenset(assigned), frozenset(mentioned), frozenset(variables))
+            elif step.opname == "LOAD_CONST" and isinstance(step.argval, str):
+                strings.add(step.argval)
+    return CodeUse(frozenset(assigned), frozenset(mentioned), frozenset(variables), frozenset(strings))
 
 
 def _function_in(member: Any) -> FunctionType | None:
