@@ -3,3 +3,7 @@
 A call checks the batch, counts what the loss averages over, cuts the batch into microbatches, runs the schedule, and
 sums the gradients of replicas and ties. ``pipeline.py`` has these steps in that order.
 """
+
+from stagewise.training.schedules import Action, Schedule
+
+__all__ = ["Action", "Schedule"]

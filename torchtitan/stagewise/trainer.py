@@ -1,4 +1,4 @@
-"""Upstream's trainer, with name-preserving stages, tied weights and Stagewise checkpoints."""
+"""Upstream's training loop, around a ``Pipeline`` and Stagewise checkpoints."""
 
 import dataclasses
 import logging
@@ -6,18 +6,17 @@ import math
 import os
 from collections.abc import Iterator
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torchtitan.components.tokenizer import build_hf_tokenizer
-from torchtitan.components.validate import BaseValidator
+from torchtitan.components.validate import BaseValidator, build_validator
+from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed import ParallelDims
 from torchtitan.distributed import utils as dist_utils
-from torchtitan.distributed.utils import clip_grad_norm_
 from torchtitan.hf_datasets.text_datasets import build_text_dataloader
-from torchtitan.protocols.model import BaseModelArgs
+from torchtitan.protocols.model_converter import build_model_converters
 from torchtitan.protocols.train_spec import TrainSpec
 from torchtitan.tools import utils as upstream_tools
 from torchtitan.train import Trainer
@@ -25,13 +24,15 @@ from torchtitan.train import Trainer
 from stagewise import ConfigError, NonFiniteError, TiedWeights
 from torchtitan.stagewise import data, patches
 from torchtitan.stagewise.config import JobConfig
-from torchtitan.stagewise.models.registry import model_record, resolve_model
-from torchtitan.stagewise.parallel.precision import build_loss
-from torchtitan.stagewise.parallel.stage_builder import StageBuilder
+from torchtitan.stagewise.models.registry import build_on_meta, model_record, resolve_model
+from torchtitan.stagewise.models.seeds import shared_seed
+from torchtitan.stagewise.parallel.job_pipeline import build_pipeline
+from torchtitan.stagewise.parallel.loss import JobLoss, build_loss
 from torchtitan.stagewise.patches.device import gpu_count
 from torchtitan.stagewise.state.checkpoints import JobCheckpoints
 from torchtitan.stagewise.state.config_changes import config_record
 from torchtitan.stagewise.state.metrics import Metrics
+from torchtitan.stagewise.step import JobSteps, Validator
 
 logger = logging.getLogger("stagewise")
 
@@ -44,6 +45,8 @@ _GPU_SETTINGS = (
 
 
 class StagewiseTrainer(Trainer):
+    """It has a constructor and a step of its own, since upstream's build and run the stages themselves."""
+
     job_config: JobConfig
     metrics_processor: Metrics
     checkpointer: JobCheckpoints  # type: ignore[assignment]
@@ -53,43 +56,42 @@ class StagewiseTrainer(Trainer):
         if not gpu_count():
             patches.use_cpu()
             _turn_off_gpu_settings(job_config)
-        self.model_spec, model_args = resolve_model(job_config)
+        self.job_config, training = job_config, job_config.training
+        self.model_spec, self.model_args = resolve_model(job_config)
         self.details: dict[str, Any] = {
-            "model": model_record(job_config.model.name, job_config.model.flavor, model_args),
+            "model": model_record(job_config.model.name, job_config.model.flavor, self.model_args),
             "config": config_record(job_config),
         }
-        patches.group_experts_only_on_hopper(model_args)
-        device = torch.device(upstream_tools.device_type, int(os.environ["LOCAL_RANK"]))
-        self._builder = StageBuilder(self.model_spec.parallelize_fn, device)
-        with patches.constructing_trainer(self._spec(job_config, model_args), data.build_validation_dataloader):
-            super().__init__(job_config)
+        self.device = torch.device(upstream_tools.device_type, int(os.environ["LOCAL_RANK"]))
+        upstream_tools.device_module.set_device(self.device)
+        self.parallel_dims = dims = self.init_distributed()
+        job_config.maybe_log()
+        self.gc_handler = upstream_tools.GarbageCollection(training.gc_freq, training.gc_debug)
+        dist_utils.set_determinism(dims, self.device, job_config.debug, distinct_seed_mesh_dims=["pp"])
+        self.seed = shared_seed(job_config.debug.seed)
 
-        self.layout, self.seed = self._builder.layout, self._builder.seed
-        dims, training = self.parallel_dims, job_config.training
-        sequences = training.local_batch_size * self.gradient_accumulation_steps * dims.dp_replicate * dims.dp_shard
-        self.tokens_per_step = sequences * training.seq_len
-        self.details |= data.tokenizer_record(self.tokenizer)
-        pipeline = dims.get_mesh("pp").get_group() if dims.pp_enabled else None
-        self._ties = TiedWeights(self.model_parts, self.layout, pipeline)
-        if job_config.optimizer.early_step_in_backward and self._ties.duplicates():
-            raise ConfigError("optimizer.early_step_in_backward cannot train sharded tied weights. Turn it off.")
-        if training.dtype != "float32" and training.mixed_precision_param == "float32" and not dims.fsdp_enabled:
-            logger.warning("Only FSDP computes in more precision than training.dtype, so this job uses bfloat16.")
-        self._steps_taken = 0
-        self._grad_norm = torch.zeros(())
-        self._losses: list[torch.Tensor] = []
+        replicas = dims.dp_replicate * dims.dp_shard
+        self.gradient_accumulation_steps = max(1, training.global_batch_size // (training.local_batch_size * replicas))
+        self.tokens_per_step = (
+            self.gradient_accumulation_steps * training.local_batch_size * replicas * training.seq_len
+        )
+        self.step = self.ntokens_seen = self._steps_taken = 0
+        self._grad_norm, self._loss = torch.zeros(()), 0.0
+        self._build_data()
+        self._build_model()
         if job_config.validation.enable:
-            self.validator = _ValidatingOnce(self.validator)
+            self.validator = _ValidatingOnce(self._build_validator())
         self.checkpointer = JobCheckpoints(self)
 
     def init_distributed(self) -> ParallelDims:
         with patches.surviving_restarts():
-            dims = super().init_distributed()
+            upstreams = super().init_distributed()
+        dims = patches.ReplicatingDims(**dataclasses.asdict(upstreams))
         patches.cache_compiled_graphs_by_rank(dims)
         return dims
 
     def train(self) -> None:
-        with patches.training(self._clip_grad_norm), patches.compiling_with_meshes_last():
+        with patches.without_final_sleep(), patches.compiling_with_meshes_last():
             super().train()
         self.checkpointer.finish()
         if self.checkpointer.told_to_stop:
@@ -104,27 +106,29 @@ class StagewiseTrainer(Trainer):
         return super().should_continue_training() and not self.checkpointer.told_to_stop
 
     def train_step(self, data_iterator: Iterator[Any]) -> None:
+        batches = [next(data_iterator) for _ in range(self.gradient_accumulation_steps)]
         self.metrics_processor.tokens_seen += self.tokens_per_step
-        self._losses = []
-        super().train_step(data_iterator)
+        rate = self.lr_schedulers.schedulers[0].get_last_lr()[0]
+        self.optimizers.zero_grad()
+        self.steps.forget_losses()
+        self._loss = self.steps.forward_backward(batches)
+        self._grad_norm = self.pipeline.clip_grad_norm_(self.job_config.training.max_norm)
+        self.checkpointer.maybe_wait_for_staging()
+        self.optimizers.step()
+        self.lr_schedulers.step()
+        if self.metrics_processor.should_log(self.step):
+            highest = self.steps.highest_loss()
+            self.metrics_processor.log(self.step, self._loss, highest, self._grad_norm.item(), {"lr": rate})
         self._steps_taken += 1
         if self._steps_taken == 1 and self.step > 1:  # Upstream shortens the timeouts after step 1 only.
             timeout = timedelta(seconds=self.job_config.comm.train_timeout_seconds)
             dist_utils.set_pg_timeouts(timeout, self.parallel_dims)
 
-    def forward_backward_step(self, *, global_valid_tokens: torch.Tensor, **batch: Any) -> torch.Tensor:
-        self._builder.tokens_per_step = global_valid_tokens
-        loss = super().forward_backward_step(global_valid_tokens=global_valid_tokens, **batch)
-        self._losses.append(loss.detach())
-        return loss
-
     def metrics_of_step(self, validate: bool) -> dict[str, float]:
         """The losses that a checkpoint records. Upstream would validate only after the save, so that comes forward."""
-        if not self._losses:
+        if not self._steps_taken:
             return {}
-        dims, loss = self.parallel_dims, torch.stack(self._losses).sum()
-        total = dist_utils.dist_sum(loss, dims.get_optional_mesh("loss")) if dims.dp_cp_enabled else loss.item()
-        metrics = {"loss": self.metrics_processor.from_last_stage(total)[0]}
+        metrics = {"loss": self._loss}
         if validate and self.job_config.validation.enable and self.validator.should_validate(self.step):
             self.validator.validate(self.model_parts, self.step)
         if (validation := self.metrics_processor.last_validation) and validation[0] == self.step:
@@ -133,33 +137,67 @@ class StagewiseTrainer(Trainer):
 
     def require_finite_step(self) -> None:
         """All ranks have the same values, so all raise. It waits for the device, so only a save or a log asks."""
-        for name, value in (("gradient norm", self._grad_norm.item()), ("loss", self.metrics_processor.last_loss)):
+        for name, value in (("gradient norm", self._grad_norm.item()), ("loss", self._loss)):
             if not math.isfinite(value):
                 raise NonFiniteError(
                     f"the {name} of step {self.step} is {value}: the run has diverged. "
                     "It was not saved, and earlier checkpoints were kept. Launch again with a lower optimizer.lr."
                 )
 
-    def _clip_grad_norm(self, parameters: list[nn.Parameter], max_norm: float, **options: Any) -> torch.Tensor:
-        """Upstream's clipping, with each tied weight's gradients summed and counted once."""
-        self._grad_norm = self._ties.sum_and_clip(parameters, max_norm, partial(clip_grad_norm_, **options))
-        return self._grad_norm
+    def _build_data(self) -> None:
+        """A custom spec keeps its own tokenizer and data loader."""
+        spec, config = self.model_spec, self.job_config
+        build_tokenizer = (
+            data.build_tokenizer if spec.build_tokenizer_fn is build_hf_tokenizer else spec.build_tokenizer_fn
+        )
+        self.tokenizer = build_tokenizer(config) if build_tokenizer else None
+        self.details |= data.tokenizer_record(self.tokenizer)
+        mesh = self.parallel_dims.get_optional_mesh("batch")
+        self._data_arguments: dict[str, Any] = {
+            "dp_world_size": mesh.size() if mesh else 1,
+            "dp_rank": mesh.get_local_rank() if mesh else 0,
+            "tokenizer": self.tokenizer,
+            "job_config": config,
+        }
+        build_loader: Any = data.build_dataloader if uses_our_data(spec) else spec.build_dataloader_fn
+        self.dataloader = build_loader(**self._data_arguments)
 
-    def _spec(self, config: JobConfig, model_args: BaseModelArgs) -> TrainSpec:
-        """The model's train spec with our parts in it. A custom spec keeps its own data loader and tokenizer."""
-        spec = self.model_spec
-        return dataclasses.replace(
-            spec,
-            model_args={config.model.flavor: model_args},
-            parallelize_fn=self._builder.parallelize,
-            pipelining_fn=self._builder.pipeline,
-            build_tokenizer_fn=data.build_tokenizer
-            if spec.build_tokenizer_fn is build_hf_tokenizer
-            else spec.build_tokenizer_fn,
-            build_dataloader_fn=data.build_dataloader if uses_our_data(spec) else spec.build_dataloader_fn,
-            build_loss_fn=partial(build_loss, spec),
-            build_metrics_processor_fn=Metrics,
-            state_dict_adapter=None,
+    def _build_model(self) -> None:
+        spec, config, dims, training = self.model_spec, self.job_config, self.parallel_dims, self.job_config.training
+        patches.group_experts_only_on_hopper(self.model_args)
+        self.model_args.update_from_config(config)
+        model = build_on_meta(spec, self.model_args, TORCH_DTYPE_MAP[training.dtype])
+        converters = build_model_converters(config, dims)
+        converters.convert(model)
+        metrics = self.metrics_processor = Metrics(config, dims)
+        _, metrics.num_flops_per_token = self.model_args.get_nparams_and_flops(model, training.seq_len)
+
+        self._job_loss = JobLoss(build_loss(spec, config, parallel_dims=dims), model)
+        self.pipeline = build_pipeline(model, spec, config, dims, self._job_loss, self.seed, self.device)
+        self.model_parts, self.layout = self.pipeline.parts, self.pipeline.layout
+        self.steps = JobSteps(self.pipeline, self._job_loss, config, dims, self.post_dataloading_process)
+        if config.optimizer.early_step_in_backward and TiedWeights(self.model_parts, self.layout).duplicates():
+            raise ConfigError("optimizer.early_step_in_backward cannot train sharded tied weights. Turn it off.")
+        if training.dtype != "float32" and training.mixed_precision_param == "float32" and not dims.fsdp_enabled:
+            logger.warning("Only FSDP computes in more precision than training.dtype, so this job uses bfloat16.")
+
+        self.optimizers = spec.build_optimizers_fn(self.model_parts, config.optimizer, dims)
+        self.optimizers.register_step_post_hook(lambda *_: converters.post_optimizer_hook(self.model_parts))
+        self.lr_schedulers = spec.build_lr_schedulers_fn(self.optimizers, config.lr_scheduler, training.steps)
+        metrics.optimizers, metrics.model_parts = self.optimizers, self.model_parts
+
+    def _build_validator(self) -> BaseValidator:
+        config, dims, build = self.job_config, self.parallel_dims, self.model_spec.build_validator_fn
+        if build is None or build is build_validator:
+            batches = data.build_validation_dataloader(**self._data_arguments, infinite=config.validation.steps != -1)
+            return Validator(config, self.steps, batches, self.metrics_processor)
+        return build(
+            **self._data_arguments,
+            parallel_dims=dims,
+            loss_fn=self._job_loss.summed,
+            validation_context=self.steps.context,
+            maybe_enable_amp=dist_utils.maybe_enable_amp(dims, config.training.mixed_precision_param, self.device.type),
+            metrics_processor=self.metrics_processor,
         )
 
 

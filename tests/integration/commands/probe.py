@@ -1,26 +1,21 @@
-"""Imported by a job under test. It writes out each pipeline pass's tokens and logits."""
+"""Imported by a job under test. It writes out each step's tokens and logits."""
 
 import torch
-from torchtitan.train import Trainer
 
-_step = Trainer.forward_backward_step
+from torchtitan.stagewise.trainer import StagewiseTrainer
+
+_step = StagewiseTrainer.train_step
 
 
-def _recording_step(trainer, *, input_dict, labels, **more):
-    logits = []
-    last = trainer.model_parts[-1]
-    hook = last.register_forward_hook(lambda module, inputs, output: logits.append(output.detach().cpu()))
-    loss = _step(trainer, input_dict=input_dict, labels=labels, **more)
+def _recording_step(trainer, batches):
+    inputs, labels = batch = next(batches)
+    logits, last = [], trainer.model_parts[-1]
+    hook = last.register_forward_hook(lambda module, inputs, output: logits.append(output))
+    _step(trainer, iter([batch]))
     hook.remove()
-    if trainer.pp_has_last_stage:
-        microbatches = len(labels) // trainer.job_config.parallelism.pipeline_parallel_microbatch_size
-        seen = {
-            "tokens": input_dict["input"].cpu(),
-            "labels": labels.cpu(),
-            "logits": torch.cat(logits[-microbatches:]),
-        }
-        torch.save(seen, f"batch-{trainer.step}.pt")
-    return loss
+    if trainer.layout.stages[-1].rank == torch.distributed.get_rank():
+        logits = torch.cat([getattr(output, "logits", output).detach().cpu() for output in logits])
+        torch.save({"tokens": inputs["input"], "labels": labels, "logits": logits}, f"batch-{trainer.step}.pt")
 
 
-Trainer.forward_backward_step = _recording_step
+StagewiseTrainer.train_step = _recording_step

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 import torch.distributed as dist
-from torchtitan.train import Trainer
 
-_train_step = Trainer.train_step
+from torchtitan.stagewise.trainer import StagewiseTrainer
+
+_train_step = StagewiseTrainer.train_step
 
 
 def _watched(trainer, batches):
@@ -20,4 +21,4 @@ def _watched(trainer, batches):
         os._exit(1)
 
 
-Trainer.train_step = _watched
+StagewiseTrainer.train_step = _watched

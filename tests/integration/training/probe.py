@@ -3,15 +3,15 @@
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torchtitan.train import Trainer
 
 import tests.integration.training.small_models  # noqa: F401 (A job has only one custom import.)
+from torchtitan.stagewise.trainer import StagewiseTrainer
 
-_train_step = Trainer.train_step
+_train_step = StagewiseTrainer.train_step
 
 
 def _record_then_step(trainer, batches):
-    Trainer.train_step = _train_step
+    StagewiseTrainer.train_step = _train_step
     live = {}
     for part, optimizer in zip(trainer.model_parts, trainer.optimizers, strict=True):
         live |= part.state_dict()
@@ -27,4 +27,4 @@ def _record_then_step(trainer, batches):
     return _train_step(trainer, batches)
 
 
-Trainer.train_step = _record_then_step
+StagewiseTrainer.train_step = _record_then_step

@@ -9,7 +9,7 @@ from torchtitan.protocols.train_spec import get_train_spec
 
 from torchtitan.stagewise.config import JobConfig, load_config
 from torchtitan.stagewise.launch.preflight import check_job
-from torchtitan.stagewise.parallel import precision
+from torchtitan.stagewise.parallel import loss as job_loss
 from torchtitan.stagewise.parallel.estimate import estimate_job
 
 CONFIGS = Path(__file__).parents[3] / "train_configs"
@@ -48,10 +48,10 @@ def test_the_launcher_warns_when_the_activations_do_not_fit_beside_the_state(mon
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_loss_in_chunks_has_the_gradient_of_the_whole_loss(monkeypatch, dtype):
-    monkeypatch.setattr(precision, "LOGITS_PER_CHUNK", 4 * 50)
+    monkeypatch.setattr(job_loss, "LOGITS_PER_CHUNK", 4 * 50)
     logits, labels = torch.randn(2, 9, 50, dtype=dtype, requires_grad=True), torch.randint(50, (2, 9))
     labels[0, :5] = -100
-    ours = precision.build_loss(get_train_spec("llama3"), JobConfig())(logits, labels)
+    ours = job_loss.build_loss(get_train_spec("llama3"), JobConfig())(logits, labels)
     whole = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
     torch.testing.assert_close(ours, whole)
     torch.testing.assert_close(*(torch.autograd.grad(loss / 13, logits) for loss in (ours, whole)), rtol=0, atol=0)

@@ -1,8 +1,6 @@
 """Each test shows the upstream behaviour that a patch works around. When one fails, its patch can go."""
 
 import contextlib
-import dataclasses
-import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.launcher import LaunchConfig, elastic_launch
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
@@ -28,10 +24,8 @@ from torchtitan.config import JobConfig
 from torchtitan.config.job_config import Profiling
 from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.llama3.infra import parallelize
-from torchtitan.models.llama3.model.args import TransformerModelArgs
 from torchtitan.models.moe import utils as moe_utils
 from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
-from torchtitan.protocols.train_spec import get_train_spec
 from torchtitan.tools import utils
 from torchtitan.tools.profiling import maybe_enable_profiling
 from torchtitan.tools.utils import has_cuda_capability
@@ -104,42 +98,16 @@ def test_torchruns_agent_still_names_the_peer_of_a_killed_rank(tmp_path):
         assert first_failure() == (1, -signal.SIGKILL)
 
 
-def train_upstreams_trainer_with_our_parts(folder):
-    """Every part that a hook hands in must be the one that upstream's own loop then uses."""
-    events = []
-    os.environ["LOCAL_RANK"] = "0"
-    patches.use_cpu()
-    time.sleep = lambda seconds: events.append("sleep")
-    batch = {"input": torch.arange(4)[None]}, torch.arange(4)[None]
-    spec = dataclasses.replace(
-        get_train_spec("llama3"),
-        model_args={"debugmodel": TransformerModelArgs(dim=8, n_layers=1, n_heads=2, vocab_size=4, multiple_of=8)},
-        build_tokenizer_fn=None,
-        build_dataloader_fn=lambda **arguments: [batch],
-        state_dict_adapter=None,
-    )
-    config = JobConfig()
-    config.job.dump_folder, config.validation.enable, config.validation.steps = str(folder), True, 1
-    config.training.steps, config.training.seq_len, config.training.mixed_precision_param = 1, 4, "float32"
-
-    def validation_batches(**arguments):
-        events.append("validation data")
-        return [batch]
-
-    def clip(parameters, max_norm, **options):
-        events.append(f"clip {sum(parameter.grad is not None for parameter in parameters)} gradients")
-        return torch.ones(())
-
-    with patches.constructing_trainer(spec, validation_batches):
-        trainer = Trainer(config)
-    assert trainer.checkpointer is None
-    trainer.checkpointer = SimpleNamespace(
-        load=lambda step: None, save=lambda step, last_step: events.append("save"), maybe_wait_for_staging=lambda: None
-    )
-    with patches.training(clip):
+def sleeps_of_upstreams_loop():
+    sleeps = []
+    time.sleep = sleeps.append
+    trainer = Trainer.__new__(Trainer)
+    trainer.job_config, trainer.dataloader = JobConfig(), []
+    trainer.step, trainer.checkpointer = trainer.job_config.training.steps, SimpleNamespace(load=lambda step: None)
+    with patches.without_final_sleep():
         trainer.train()
-    trainer.train()  # With no step left, and no patch.
-    return events
+    trainer.train()
+    return sleeps
 
 
 def order_tokens_by_expert(patched):
@@ -150,12 +118,11 @@ def order_tokens_by_expert(patched):
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs a machine with no GPU")
-def test_upstream_still_needs_its_parts_handed_in_and_its_triton_kernel_replaced(tmp_path):
+def test_upstream_still_ends_with_a_sleep_and_needs_its_triton_kernel_replaced():
     with contextlib.closing(RankPool(1)) as rank:  # `use_cpu` cannot be undone, so the pool is not a shared one.
         assert "driver" in str(rank.outcomes(order_tokens_by_expert, False)[0])
         assert rank.run(order_tokens_by_expert, True) == [[1, 3, 2, 4]]
-        (events,) = rank.run(train_upstreams_trainer_with_our_parts, tmp_path)
-    assert events == ["validation data", "clip 12 gradients", "save", "sleep"]
+        assert rank.run(sleeps_of_upstreams_loop) == [[2]]
 
 
 def gradient_of_a_summed_input(wrap):
@@ -170,23 +137,8 @@ def upstreams_ddp(model, mesh):
     parallelize.apply_ddp(model, mesh, enable_compile=False)
 
 
-def upstreams_fsdp(model, mesh):
-    parallelize.disable_fsdp_gradient_division(fully_shard(model, mesh=mesh))
-
-
-def patched_fsdp(model, mesh):
-    upstreams_fsdp(model, mesh)
-    patches.sum_fsdp_gradients_plainly(model)
-
-
 def test_upstreams_ddp_still_averages_gradients_that_should_be_summed(ranks):
     assert ranks(2).run(gradient_of_a_summed_input, upstreams_ddp) == [1.0, 1.0]
-
-
-def test_upstreams_fsdp_still_fails_on_gloo(ranks):
-    assert ranks(2).run(gradient_of_a_summed_input, patched_fsdp) == [2.0, 2.0]
-    with pytest.raises(RuntimeError, match="PREMUL_SUM"):
-        ranks(2).run(gradient_of_a_summed_input, upstreams_fsdp)
 
 
 def attend_to_sharded_heads(patched):
@@ -252,18 +204,6 @@ def test_the_compiler_still_puts_random_states_behind_meshes(ranks):
     with pytest.raises(AssertionError, match=r"to be Tensors, got types.*DeviceMesh"):
         ranks(2).run(backward_through_recomputed_dropout, False)
     ranks(2).run(backward_through_recomputed_dropout, True)
-
-
-def forwards_counted_in_one_step(stage_class):
-    norm = nn.BatchNorm1d(2)
-    schedule = ScheduleGPipe(stage_class(norm, dist.get_rank(), 2, torch.device("cpu")), 2, loss_fn=nn.MSELoss())
-    schedule.step(torch.randn(4, 2)) if dist.get_rank() == 0 else schedule.step(target=torch.zeros(4, 2))
-    return norm.num_batches_tracked.item()
-
-
-def test_a_stages_trial_forward_still_changes_buffers(ranks):
-    assert ranks(2).run(forwards_counted_in_one_step, PipelineStage) == [3, 3]
-    assert ranks(2).run(forwards_counted_in_one_step, patches.BufferKeepingStage) == [2, 2]
 
 
 def test_torchruns_store_still_keeps_the_keys_of_an_earlier_start(monkeypatch):

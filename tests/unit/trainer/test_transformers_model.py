@@ -5,14 +5,13 @@ import torch
 import transformers
 from torchtitan.protocols import train_spec
 
-from stagewise import ConfigError, materialize, plan_stages
+from stagewise import ConfigError, materialize, plan_stages, split_model
 from stagewise.names import fold_names
 from tests.tiny_causal_lms import job_flags, save_tiny
 from torchtitan.stagewise.config import load_config, ranks_needed
 from torchtitan.stagewise.launch.preflight import check_job
 from torchtitan.stagewise.models.initial_weights import InitialWeights
 from torchtitan.stagewise.models.registry import build_on_meta, model_record, resolve_model, transformers_spec
-from torchtitan.stagewise.parallel.stage_builder import split_job_model
 from torchtitan.stagewise.parallel.stage_layout import layout_for
 
 
@@ -74,7 +73,7 @@ def test_initial_weights_are_drawn_as_transformers_draws_them_and_do_not_depend_
         model, state = build_on_meta(spec, model_args), {}
         layout = plan_stages(model, degree)
         weights = InitialWeights(build_on_meta(spec, model_args), layout, 7, torch.device("cpu"))
-        for part in [part for rank in range(degree) for part in split_job_model(model, layout, rank)]:
+        for part in [part for rank in range(degree) for part in split_model(model, layout, rank)]:
             materialize(part, "cpu")
             weights.fill(part)
             state |= part.state_dict()

@@ -6,19 +6,20 @@ from importlib.util import find_spec
 import psutil
 import torch
 from torchtitan.components.tokenizer import build_hf_tokenizer
+from torchtitan.components.validate import build_validator
 from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise.errors import ConfigError
 from stagewise.names import format_bytes
+from stagewise.training import Schedule
 from torchtitan.stagewise.config import JobConfig, check_registered_names, check_world_size
 from torchtitan.stagewise.data import prepare_data
 from torchtitan.stagewise.models.registry import build_on_meta, resolve_model
 from torchtitan.stagewise.models.transformers_model import TransformersArgs, check_transformers_job
 from torchtitan.stagewise.parallel.memory import JobMemory
-from torchtitan.stagewise.parallel.stage_builder import split_job_model
-from torchtitan.stagewise.parallel.stage_layout import layout_for
+from torchtitan.stagewise.parallel.stage_layout import layout_for, schedule_of
 from torchtitan.stagewise.patches.device import check_enough_gpus, gpu_count
 from torchtitan.stagewise.trainer import uses_our_data
 
@@ -49,9 +50,16 @@ def check_job(config: JobConfig, world_size: int, local_ranks: int, *, estimate_
     _check_kernels(config, model_args)
     if config.validation.enable and spec.build_validator_fn is None:
         raise ConfigError(f"{config.model.name} has no validator in torchtitan. Turn validation.enable off.")
+    calls_model_itself = config.validation.enable and spec.build_validator_fn is not build_validator
+    if calls_model_itself and (
+        config.parallelism.pipeline_parallel_degree > 1 or isinstance(model_args, TransformersArgs)
+    ):
+        raise ConfigError(
+            f"The validator of {config.model.name} calls the model as torchtitan does, which a pipeline and a model of "
+            "transformers do not allow. Give the TrainSpec torchtitan's build_validator, or turn validation.enable off."
+        )
     layout = layout_for(model, config)
-    if layout.pp_degree > 1:
-        split_job_model(model, layout, 0)
+    Schedule(schedule_of(config), layout.pp_degree).check(layout)
     if estimate_memory:
         _warn_unless_it_fits(JobMemory(model, layout, config, world_size), spec, model_args, local_ranks)
     if uses_our_data(spec):

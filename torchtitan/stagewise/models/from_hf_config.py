@@ -180,6 +180,8 @@ def _llama3_rope(args: LlamaArgs) -> dict[str, Any]:
 def _experts(config: ModelConfig) -> dict[str, Any]:
     if config.values.get("mlp_only_layers") or config.count("decoder_sparse_step", 1) != 1:
         raise _cannot(config, "dense layers between those with experts")
+    if config.values.get("output_router_logits") and config.values.get("router_aux_loss_coef", 1):
+        raise _cannot(config, "a balancing loss (output_router_logits)")
     moe_args = MoEArgs(
         num_experts=config.count("num_local_experts" if config.has("num_local_experts") else "num_experts"),
         num_shared_experts=0,

@@ -1,5 +1,6 @@
 """Any causal language model of transformers, as its own class and under its own names."""
 
+import inspect
 import json
 import logging
 from dataclasses import dataclass, field
@@ -60,6 +61,11 @@ def is_transformers_model(model: nn.Module) -> bool:
     return hasattr(type(model), "save_pretrained")
 
 
+def has_balancing_loss(model: Any) -> bool:
+    """Whether the config of a mixture of experts asks for one."""
+    return bool(getattr(model.config.get_text_config(decoder=True), "output_router_logits", False))
+
+
 def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
     """The blocks that transformers itself recomputes and keeps on one device, of a whole model or a stage."""
     from transformers.modeling_layers import GradientCheckpointingLayer
@@ -102,10 +108,10 @@ def check_transformers_job(model: Any, args: TransformersArgs, config: JobConfig
         if not getattr(text, "rope_parameters", None):
             raise ConfigError(f"{problem} Lower it.")
         logger.warning("%s", problem)
-    if args.config.get("text_config", args.config).get("output_router_logits"):
+    if has_balancing_loss(model) and "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
         raise ConfigError(
-            f"{name} asks for a balancing loss, and the trainer's loss is the cross-entropy alone. To train without "
-            'it, set "output_router_logits": false in its config.json.'
+            f"{name} asks for a balancing loss, and computes it together with a cross-entropy of its own. To train "
+            'without it, set "output_router_logits": false in its config.json.'
         )
 
 

@@ -1,7 +1,7 @@
 """Activation checkpointing, compilation and FSDP for a model of transformers, or for one of its stages."""
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,7 +9,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed import ParallelDims
 from torchtitan.distributed.activation_checkpoint import apply_ac
-from torchtitan.models.llama3.infra.parallelize import _op_sac_save_list, disable_fsdp_gradient_division
+from torchtitan.models.llama3.infra.parallelize import _op_sac_save_list
 
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.transformers_model import decoder_layers
@@ -17,9 +17,6 @@ from torchtitan.stagewise.models.transformers_model import decoder_layers
 
 def parallelize_transformers(part: nn.Module, dims: ParallelDims, config: JobConfig) -> nn.Module:
     layers = list(decoder_layers(part).values())
-    if not dims.pp_enabled:  # A stage does so already.
-        return_logits_only(part)
-    part.get_attention_masks = _no_attention_masks  # type: ignore[assignment]
     checkpoint_activations(layers, config)
     if _compiles_model(config):
         for layer in layers:
@@ -27,16 +24,6 @@ def parallelize_transformers(part: nn.Module, dims: ParallelDims, config: JobCon
     if dims.fsdp_enabled:
         _shard(part, layers, dims, config)
     return part
-
-
-def return_logits_only(model: nn.Module) -> None:
-    """Call the model as torchtitan calls its own: tokens in, logits out, and no key-value cache."""
-
-    def without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return args, {"use_cache": False, **kwargs}
-
-    model.register_forward_pre_hook(without_cache, with_kwargs=True)
-    model.register_forward_hook(lambda module, args, output: output[0])
 
 
 def checkpoint_activations(layers: list[nn.Module], config: JobConfig) -> None:
@@ -57,10 +44,6 @@ def checkpoint_activations(layers: list[nn.Module], config: JobConfig) -> None:
             layer.forward = partial(wrapper.checkpoint_fn, layer.forward)
 
 
-def _no_attention_masks(**batch: Any) -> NoReturn:
-    raise TypeError("the model makes its own masks")  # As upstream's validator expects of a model that needs none.
-
-
 def _compiles_model(config: JobConfig) -> bool:
     return config.compile.enable and "model" in config.compile.components
 
@@ -79,7 +62,6 @@ def _shard(part: nn.Module, layers: list[nn.Module], dims: ParallelDims, config:
         fully_shard(layer, **options, reshard_after_forward=reshards_after_forward(config))
     # The rest stays with the root: a model's forward may read the weight of its embedding or head without a call.
     fully_shard(part, **options)
-    disable_fsdp_gradient_division(part)
 
 
 def reshards_after_forward(config: JobConfig) -> bool:

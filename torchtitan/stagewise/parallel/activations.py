@@ -25,8 +25,9 @@ from stagewise import Layout
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.registry import build_on_meta
 from torchtitan.stagewise.models.transformers_model import decoder_layers, is_transformers_model
-from torchtitan.stagewise.models.transformers_parallelize import checkpoint_activations, return_logits_only
-from torchtitan.stagewise.parallel.precision import autocast_forward, build_loss
+from torchtitan.stagewise.models.transformers_parallelize import checkpoint_activations
+from torchtitan.stagewise.parallel.job_pipeline import autocast_dtype
+from torchtitan.stagewise.parallel.loss import build_loss
 
 
 @dataclass
@@ -55,7 +56,8 @@ def trace_activations(
     settings, training = config.parallelism, config.training
     pipelined = layout.pp_degree > 1
     batch = settings.pipeline_parallel_microbatch_size if pipelined else training.local_batch_size
-    model = _build(spec, model_args, config, fsdp)
+    model = _build(spec, model_args, config)
+    dtype = None if fsdp else autocast_dtype(config)
     sharded_logits = settings.tensor_parallel_degree > 1
     loss_builder = spec.build_loss_fn if sharded_logits else partial(build_loss, spec)
     loss_fn = loss_builder(config, parallel_dims=None)
@@ -65,10 +67,9 @@ def trace_activations(
         tokens = torch.zeros(batch, training.seq_len // settings.context_parallel_degree, dtype=torch.long)
         tracker = _StageTracker(model, layout, gradient_share)
         with tracker:
-            logits = model(tokens)
-            loss = loss_fn(logits, tokens)
-            if pipelined:  # A stage holds on to its output.
-                tracker.held_by_last_stage.append(logits)
+            with torch.autocast("cpu", dtype, enabled=dtype is not None, cache_enabled=False):
+                logits = model(tokens, use_cache=False).logits if is_transformers_model(model) else model(tokens)
+                loss = loss_fn(logits, tokens)
             if sharded_logits:  # Their loss makes one more float32 copy than the plain one.
                 tracker.held_by_last_stage.append(torch.empty(logits.shape))
             del logits
@@ -77,7 +78,7 @@ def trace_activations(
     return tracker.stages
 
 
-def _build(spec: TrainSpec, model_args: BaseModelArgs, config: JobConfig, fsdp: bool) -> nn.Module:
+def _build(spec: TrainSpec, model_args: BaseModelArgs, config: JobConfig) -> nn.Module:
     model_args = copy.deepcopy(model_args)
     if hasattr(model_args, "max_seq_len"):
         model_args.max_seq_len = config.training.seq_len
@@ -87,7 +88,6 @@ def _build(spec: TrainSpec, model_args: BaseModelArgs, config: JobConfig, fsdp: 
     if config.activation_checkpoint.mode == "memory_budget":  # The compiler decides; this is the most it may keep.
         config.activation_checkpoint.mode = "none"
     if is_transformers_model(model):
-        return_logits_only(model)
         checkpoint_activations(list(decoder_layers(model).values()), config)
     elif config.activation_checkpoint.mode != "none":
         apply_ac(model, config.activation_checkpoint, op_sac_save_list=_op_sac_save_list)  # type: ignore[arg-type]
@@ -95,8 +95,6 @@ def _build(spec: TrainSpec, model_args: BaseModelArgs, config: JobConfig, fsdp: 
         if isinstance(module, GroupedExperts):
             module.use_grouped_mm = False
             module.register_forward_pre_hook(_route_evenly)
-    if not fsdp:
-        autocast_forward(model, config, "cpu")
     return model
 
 

@@ -1,6 +1,5 @@
 """The memory on each device of a pipeline rank: its state, and its peak during a training step."""
 
-import csv
 import logging
 import math
 from collections import Counter
@@ -9,17 +8,17 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
-from torch.distributed.pipelining.schedules import _Action, _ComputationType
 from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise import Layout
 from stagewise.names import split_at_layer
+from stagewise.training import Action, Schedule
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.transformers_parallelize import reshards_after_forward
 from torchtitan.stagewise.parallel.activations import StageActivations, trace_activations
+from torchtitan.stagewise.parallel.stage_layout import schedule_of
 
 logger = logging.getLogger("stagewise")
 
@@ -66,7 +65,8 @@ class JobMemory:
     def ranks(self, spec: TrainSpec, model_args: BaseModelArgs) -> list[RankMemory]:
         stages = self._trace(spec, model_args)
         ranks = []
-        for rank, actions in enumerate(self._schedule()):
+        schedule = Schedule(schedule_of(self._config), self._layout.pp_degree)
+        for rank, actions in enumerate(schedule.order(len(self._layout.stages), self._microbatches)):
             weights, gradients = self._state_bytes(rank)
             in_flight, activations = _replay(actions, stages or [StageActivations() for _ in self._tensors])
             activations //= self.degrees["tp"]
@@ -79,7 +79,9 @@ class JobMemory:
                 total_bytes=weights + (1 + ADAM_SLOTS) * gradients,
                 microbatches_in_flight=in_flight,
                 activation_bytes=activations if stages else None,
-                peak_bytes=self._peak(rank, activations + self._buffer_bytes(rank, stages)) if stages else None,
+                peak_bytes=self._peak(rank, activations + self._buffer_bytes(rank, stages, in_flight))
+                if stages
+                else None,
             )
             ranks.append(memory)
         return ranks
@@ -113,19 +115,6 @@ class JobMemory:
         """Gradients then appear while activations are freed, and the trace counts them."""
         return self._layout.pp_degree == 1 and not self._accumulates
 
-    def _schedule(self) -> list[Sequence[_Action | None]]:
-        settings, layout = self._config.parallelism, self._layout
-        if layout.pp_degree == 1:
-            return [[_Action(0, _ComputationType.FORWARD, 0), _Action(0, _ComputationType.FULL_BACKWARD, 0)]]
-        if settings.pipeline_parallel_schedule_csv:
-            with open(settings.pipeline_parallel_schedule_csv, newline="") as file:
-                return [[_Action.from_str(cell) for cell in row] for row in csv.reader(file)]
-        per_rank = len(layout.stages) // layout.pp_degree
-        # Torch lists a looped schedule only for two stages or more on a rank. With one, it keeps no more than GPipe.
-        name = settings.pipeline_parallel_schedule
-        name = "GPipe" if per_rank == 1 and name != "1F1B" else name
-        return list(get_schedule_ops(name, layout.pp_degree, self._microbatches, per_rank))
-
     def _peak(self, rank: int, transient: int) -> int:
         if self._fsdp and self._config.training.enable_cpu_offload:
             return transient
@@ -152,12 +141,12 @@ class JobMemory:
                     weights += tensor.nbytes
         return weights, gradients
 
-    def _buffer_bytes(self, rank: int, stages: Sequence[StageActivations]) -> int:
-        """A stage has a receive buffer for each microbatch, in each direction."""
+    def _buffer_bytes(self, rank: int, stages: Sequence[StageActivations], in_flight: int) -> int:
+        """A stage keeps what it received for each microbatch in flight, and one more message is on its way."""
         boundaries = 0
         for stage in self._layout.stages_on(rank):
             boundaries += sum(each.received for each in stages[stage.index : stage.index + 2])
-        return self._microbatches * boundaries // self.degrees["tp"] + (self._fsdp_bytes(rank) if self._fsdp else 0)
+        return (in_flight + 1) * boundaries // self.degrees["tp"] + (self._fsdp_bytes(rank) if self._fsdp else 0)
 
     def _fsdp_bytes(self, rank: int) -> int:
         """Gathered weights, and gradients that are not yet reduced."""
@@ -189,20 +178,19 @@ def tensors_by_stage(model: nn.Module, layout: Layout) -> list[dict[str, torch.T
     return held
 
 
-def _replay(actions: Sequence[_Action | None], stages: Sequence[StageActivations]) -> tuple[int, int]:
+def _replay(actions: Sequence[Action], stages: Sequence[StageActivations]) -> tuple[int, int]:
     """The most microbatches in flight, and the most bytes of activations, as one rank follows its schedule."""
     in_flight = most_in_flight = kept = peak = 0
     for action in actions:
-        for step in (action.sub_actions or [action]) if action else []:
-            stage, kind = stages[step.stage_index], step.computation_type
-            if kind is _ComputationType.FORWARD:
-                in_flight, kept = in_flight + 1, kept + stage.kept
-                most_in_flight = max(most_in_flight, in_flight)
-            elif kind in (_ComputationType.FULL_BACKWARD, _ComputationType.BACKWARD_INPUT):
-                peak = max(peak, kept - stage.kept + stage.peak)
-            if kind in (_ComputationType.FULL_BACKWARD, _ComputationType.BACKWARD_WEIGHT):
-                in_flight, kept = in_flight - 1, kept - stage.kept
-            peak = max(peak, kept)
+        stage = stages[action.stage]
+        if action.kind == "F":
+            in_flight, kept = in_flight + 1, kept + stage.kept
+            most_in_flight = max(most_in_flight, in_flight)
+        elif action.kind in "BI":
+            peak = max(peak, kept - stage.kept + stage.peak)
+        if action.kind in "BW":
+            in_flight, kept = in_flight - 1, kept - stage.kept
+        peak = max(peak, kept)
     return most_in_flight, peak
 
 

@@ -42,6 +42,14 @@ def layout_for(model: nn.Module, config: JobConfig) -> Layout:
     return layout
 
 
+def schedule_of(config: JobConfig) -> str:
+    """A schedule's name, or the path of a CSV file."""
+    settings = config.parallelism
+    if settings.pipeline_parallel_degree == 1:
+        return "1F1B"
+    return settings.pipeline_parallel_schedule_csv or settings.pipeline_parallel_schedule
+
+
 def stage_table(model: nn.Module, layout: Layout) -> str:
     rows = [("stage", "rank", "modules", "parameters", "bytes")]
     for stage, size in zip(layout.stages, stage_sizes(model, layout), strict=True):

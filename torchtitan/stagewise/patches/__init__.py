@@ -10,23 +10,21 @@ from torchtitan.stagewise.patches.cpu_training import (
     group_experts_only_on_hopper,
     use_cpu,
 )
-from torchtitan.stagewise.patches.parallelism import BufferKeepingStage, sum_fsdp_gradients_plainly
+from torchtitan.stagewise.patches.parallelism import ReplicatingDims
 from torchtitan.stagewise.patches.rank_failures import reporting_killed_ranks
 from torchtitan.stagewise.patches.restarts import no_restart_after, surviving_restarts
-from torchtitan.stagewise.patches.trainer_hooks import constructing_trainer, training
+from torchtitan.stagewise.patches.training_loop import without_final_sleep
 
 __all__ = [
-    "BufferKeepingStage",
+    "ReplicatingDims",
     "attend_to_sharded_heads_on_cpu",
     "cache_compiled_graphs_by_rank",
     "compiling_with_meshes_last",
-    "constructing_trainer",
     "finish_embedding_before_compiled_layers",
     "group_experts_only_on_hopper",
     "no_restart_after",
     "reporting_killed_ranks",
-    "sum_fsdp_gradients_plainly",
     "surviving_restarts",
-    "training",
     "use_cpu",
+    "without_final_sleep",
 ]

@@ -86,7 +86,7 @@ class JobCheckpoints:
         elif not self._initial.load_weights():
             logger.info("No checkpoint to load: starting from scratch.")
         self._divergence.refuse_repeat(trainer.step)
-        trainer.metrics_processor.start(trainer.step, trainer.device, trainer.layout.stages[-1].rank)
+        trainer.metrics_processor.start(trainer.step, trainer.device)
 
     def save_seed(self) -> None:
         """Save the weights that a first launch would start from, as step 0."""

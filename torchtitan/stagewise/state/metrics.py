@@ -22,26 +22,23 @@ _GPU_ONLY = ("memory/", "mfu", "validation_metrics/memory/")
 
 
 class Metrics(MetricsProcessor):
-    """Upstream computes the figures. This brings the loss to every rank, and drops what a CPU does not have."""
+    """Upstream computes the figures. This shows them on rank 0, and drops what a CPU does not have."""
 
-    def __init__(self, job_config: JobConfig, parallel_dims: ParallelDims, model_args: object = None) -> None:
+    def __init__(self, job_config: JobConfig, parallel_dims: ParallelDims) -> None:
         unlogged = dataclasses.replace(job_config.metrics, enable_tensorboard=False, enable_wandb=False)
         super().__init__(dataclasses.replace(job_config, metrics=unlogged), parallel_dims)
         self._config = job_config
         self._device = torch.device("cpu")
-        self._loss_rank = 0
         self._sinks = LoggerContainer()
         self.logger = _CallbackLogger(self._record)
         self.last_validation: tuple[int, float] | None = None
         """Its step and its loss."""
-        self.last_loss = 0.0
-        """The latest that was logged. It is the same on all ranks."""
         self.tokens_seen = 0
         """Over all ranks, since the run's first step."""
 
-    def start(self, step: int, device: torch.device, loss_rank: int) -> None:
-        """Open the logs of a run that goes on from ``step``. ``loss_rank`` is the last stage's pipeline rank."""
-        self._device, self._loss_rank = device, loss_rank
+    def start(self, step: int, device: torch.device) -> None:
+        """Open the logs of a run that goes on from ``step``."""
+        self._device = device
         self.time_last_log = time.perf_counter()
         settings = self._config.metrics
         if dist.get_rank() and not settings.save_for_all_ranks:
@@ -66,12 +63,10 @@ class Metrics(MetricsProcessor):
         grad_norm: float,
         extra_metrics: dict[str, Any] | None = None,
     ) -> None:
-        average, highest = self.from_last_stage(global_avg_loss, global_max_loss)
-        self.last_loss = average
-        super().log(step, average, highest, grad_norm, {**(extra_metrics or {}), "n_tokens_seen": self.tokens_seen})
+        extra = {**(extra_metrics or {}), "n_tokens_seen": self.tokens_seen}
+        super().log(step, global_avg_loss, global_max_loss, grad_norm, extra)
 
     def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None:
-        (loss,) = self.from_last_stage(loss)
         self.last_validation = step, loss
         super().log_validation(loss, step, extra_metrics)
 
@@ -105,14 +100,6 @@ class Metrics(MetricsProcessor):
             line += f"  {color.turquoise}memory: {metrics['memory/max_reserved(GiB)']:5.2f}GiB"
             line += f"  {color.cyan}tflops: {metrics['tflops']:,.2f}  {color.magenta}mfu: {metrics['mfu(%)']:.2f}%"
         return line + color.reset
-
-    def from_last_stage(self, *values: float) -> list[float]:
-        """It is collective."""
-        if not self.parallel_dims.pp_enabled:
-            return list(values)
-        shared = torch.tensor(values, dtype=torch.float64, device=self._device)
-        dist.broadcast(shared, group=self.parallel_dims.get_mesh("pp").get_group(), group_src=self._loss_rank)
-        return shared.tolist()
 
 
 class _CallbackLogger(BaseLogger):

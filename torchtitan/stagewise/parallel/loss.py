@@ -1,0 +1,77 @@
+"""A job's loss: its spec's sum over the tokens, and what its model adds to that."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+from torchtitan.components.loss import IGNORE_INDEX, build_cross_entropy_loss
+from torchtitan.protocols.train_spec import LossFunction, TrainSpec
+
+from torchtitan.stagewise.config import JobConfig
+from torchtitan.stagewise.models.transformers_model import has_balancing_loss, is_transformers_model
+
+LOGITS_PER_CHUNK = 2**26
+
+
+class JobLoss:
+    """Makes a ``Pipeline``'s microbatches from upstream's inputs and labels, and is its ``loss`` and its ``count``."""
+
+    def __init__(self, summed: LossFunction, model: Any) -> None:
+        self.summed = summed
+        self.shares: list[tuple[torch.Tensor, int]] = []
+        """On the last stage: the mean and the tokens of each microbatch, until the trainer clears it."""
+        self._is_of_transformers = is_transformers_model(model)
+        self._input_name = "input_ids" if self._is_of_transformers else _first_argument(model)
+        self._adds_to_loss = self._is_of_transformers and has_balancing_loss(model)
+        if self._adds_to_loss:  # Its loss is then just what it adds to the cross-entropy, by its own formula.
+            base = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+            base.loss_function = _no_cross_entropy
+
+    def microbatch(self, inputs: torch.Tensor, labels: torch.Tensor, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        microbatch = {self._input_name: inputs, "shift_labels": labels, **keywords}
+        if self._is_of_transformers and "positions" in microbatch:
+            microbatch["position_ids"] = microbatch.pop("positions")
+        return microbatch | {"labels": labels} if self._adds_to_loss else microbatch
+
+    def count(self, microbatch: Mapping[str, Any]) -> int:
+        return int((microbatch["shift_labels"] != IGNORE_INDEX).sum())
+
+    def __call__(self, output: Any, microbatch: Mapping[str, Any]) -> torch.Tensor:
+        count = self.count(microbatch)
+        loss = self.summed(output.logits if self._is_of_transformers else output, microbatch["shift_labels"])
+        loss = loss / max(1, count) + (output.loss if self._adds_to_loss else 0)
+        self.shares.append((loss.detach(), count))
+        return loss
+
+
+def _first_argument(model: nn.Module) -> str:
+    return next(iter(inspect.signature(model.forward).parameters))
+
+
+def _no_cross_entropy(logits: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return logits.new_zeros((), dtype=torch.float32)
+
+
+def build_loss(spec: TrainSpec, config: JobConfig, **options: object) -> LossFunction:
+    """The spec's loss. Upstream's cross-entropy, which makes three float32 copies of the logits, runs in chunks."""
+    loss_fn = spec.build_loss_fn(config, **options)
+    compiled = config.compile.enable and "loss" in config.compile.components
+    if spec.build_loss_fn is not build_cross_entropy_loss or compiled:
+        return loss_fn
+
+    def chunked(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        if isinstance(logits, DTensor) or logits.numel() <= LOGITS_PER_CHUNK:
+            return loss_fn(logits, labels)
+        tokens = max(1, LOGITS_PER_CHUNK // logits.shape[-1])
+        losses = []
+        for some_logits, their_labels in zip(
+            logits.flatten(0, 1).split(tokens), labels.flatten().split(tokens), strict=True
+        ):
+            losses.append(checkpoint(loss_fn, some_logits[None], their_labels[None], use_reentrant=False))
+        return torch.stack(losses).sum()
+
+    return chunked
