@@ -17,6 +17,7 @@ from torchtitan.models.common.attention.attention import VarlenInnerAttention
 from torchtitan.models.common.param_init import skip_param_init
 from torchtitan.models.llama3.model import Llama3Model
 from torchtitan.observability.metrics import MetricsProcessor
+from torchtitan.training_engine import TrainingEngine
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
 from stagewise.integrations.torchtitan import with_stagewise
@@ -71,11 +72,26 @@ class ListLlama(Llama3Model):
 def log(_, step, loss, highest, grad_norm, **__):
     if dist.get_rank() == dist.get_world_size() - 1:
         print(f"RESULT {step} {loss!r} {grad_norm!r}", flush=True)
+        print(f"RANDOM {step} {torch.rand(()).item()!r}", flush=True)
         if step == JOB.get("signal_at"):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+def spoil_a_weight_at(spoilt_step):
+    """After the update, where upstream's own check of the loss and the gradients has passed."""
+    update = TrainingEngine.optim_step
+
+    def update_and_spoil(engine):
+        norm = update(engine)
+        if engine.num_completed_steps == spoilt_step and dist.get_rank() == 0:
+            next(engine.model_parts[0].parameters()).detach().fill_(torch.nan)
+        return norm
+
+    TrainingEngine.optim_step = update_and_spoil
+
+
 def job():
+    spoil_a_weight_at(JOB.get("spoil_at"))
     use_cpu()
     MetricsProcessor.log = log
     parallelism = ParallelismConfig(
@@ -92,6 +108,7 @@ def job():
     config.checkpointer = CheckpointManager.Config(
         interval=2, last_save_model_only=False, **JOB.get("checkpointer", {})
     )
+    config.checkpointer.exclude_from_loading = JOB.get("exclude", [])
     if JOB.get("tied_list"):
         settings = {field.name: getattr(config.model, field.name) for field in dataclasses.fields(config.model)}
         config.model = ListLlama.Config(**settings | {"enable_weight_tying": True})

@@ -36,17 +36,20 @@ def work(tmp_path_factory):
     return folder
 
 
-def train(work, **job):
-    """Each step's loss and gradient norm."""
+def run(work, fails=False, **job):
+    """All that the job prints."""
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job['pp']}"]
     command = [sys.executable, *launch, "-m", "torchtitan.train", "--module", "recipes_on_cpu", "--config", "job"]
     environment = os.environ | {"JOB": json.dumps(job), "OMP_NUM_THREADS": "1", "HF_HOME": str(work / "cache")}
     done = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-8000:]
-    return {
-        int(step): (float(loss), float(norm))
-        for step, loss, norm in re.findall(r"RESULT (\S+) (\S+) (\S+)", done.stdout)
-    }
+    assert bool(done.returncode) == fails, done.stdout[-4000:] + done.stderr[-8000:]
+    return done.stdout + done.stderr
+
+
+def train(work, **job):
+    """Each step's loss and gradient norm."""
+    results = re.findall(r"RESULT (\S+) (\S+) (\S+)", run(work, **job))
+    return {int(step): (float(loss), float(norm)) for step, loss, norm in results}
 
 
 def tensors(work, folder, step):
@@ -90,3 +93,29 @@ def test_a_module_list_with_tied_weights_saves_whole_and_resumes_on_one_stage(wo
     resumed = tensors(work, "one", 4)
     for name in (name for name in saved if not name.startswith("state.")):
         assert (resumed[name] - saved[name]).norm() < 1e-4 * saved[name].norm(), name
+
+
+def test_an_exclusion_applies_once_and_a_restart_goes_on_with_the_random_stream(work, stock):
+    shutil.copytree(work / "stock/checkpoint/step-2", work / "once/checkpoint/step-2")
+    job = {"pp": 1, "steps": 6, "folder": "once", "exclude": ["optimizer", "lr_scheduler"]}
+    first, unbroken = run(work, **job), tensors(work, "once", 6)
+    assert {int(value) for name, value in unbroken.items() if name.endswith(".step")} == {4}
+    shutil.rmtree(work / "once/checkpoint/step-6")
+    again = run(work, **job)
+    torch.testing.assert_close(tensors(work, "once", 6), unbroken, rtol=0, atol=0)
+    drawn, drawn_again = (re.findall(r"RANDOM [56] \S+", output) for output in (first, again))
+    assert drawn == drawn_again and len(drawn) == 2
+
+
+def test_an_excluded_model_is_not_loaded(work, stock):
+    shutil.copytree(work / "stock/checkpoint/step-4", work / "fresh/checkpoint/step-4")
+    loss, _ = train(work, pp=2, steps=5, folder="fresh", exclude=["model"])[5]
+    assert abs(loss - stock[1][0]) < abs(loss - stock[5][0])
+
+
+def test_weights_that_diverge_are_not_saved_and_a_restart_does_not_repeat_that(work):
+    job = {"pp": 2, "steps": 4, "folder": "diverged", "spoil_at": 4, "fails": True}
+    assert "the run has diverged" in run(work, **job)
+    assert [step.name for step in (work / "diverged/checkpoint").glob("step*")] == ["step-2"]
+    again = run(work, **job)
+    assert "diverged at step 4" in again and "RESULT" not in again

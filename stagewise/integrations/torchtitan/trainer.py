@@ -39,11 +39,10 @@ class _Engine(TrainingEngine):
             raise ConfigError("the plug-in does not save optim.ema. Turn it off, or use upstream's checkpointer.")
         context = self.parallelism_context
         self.checkpointer = Checkpoints(
-            self.config.checkpointer,
-            self.config.stagewise,
+            self.config,
             self._layout,
             {name: getattr(context, name) for name in ("pp", "tp", "dp_shard", "dp_replicate", "cp", "ep")},
-            self.config.training.steps,
+            self.device,
             model_parts=self.model_parts,
             optimizers=self.optim.optimizers,
             lr_schedulers=self.optim.lr_schedulers,
