@@ -6,13 +6,14 @@ from a process that has them inherits their locks without the threads that would
 A process that has process groups or a CUDA context is in just that state, so it does the work itself.
 """
 
+import json
 import os
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -22,11 +23,10 @@ from stagewise.errors import ConfigError, StagewiseError
 _REFUSED = 2
 
 
-def run_in_child(work: Callable[[], object], purpose: str) -> None:
-    """Call ``work`` for its effect on the disk. A ``ConfigError`` that it raises is raised here."""
+def run_in_child(work: Callable[[], object], purpose: str) -> Any:
+    """Call ``work`` for its effect on the disk, or for a result of JSON data. Its ``ConfigError`` is raised here."""
     if dist.is_initialized() or torch.cuda.is_initialized():
-        work()
-        return
+        return work()
     _flush()
     reading_end, writing_end = os.pipe()
     lifeline, parents_end = os.pipe()
@@ -52,6 +52,7 @@ def run_in_child(work: Callable[[], object], purpose: str) -> None:
         raise StagewiseError(f"The process that had to {purpose} was killed by {signal.Signals(-status).name}.")
     if status:
         raise StagewiseError(f"Could not {purpose}:\n{message}")
+    return json.loads(message)
 
 
 def _exit_with_parent(lifeline: int) -> NoReturn:
@@ -63,7 +64,7 @@ def _exit_with_parent(lifeline: int) -> NoReturn:
 def _work_and_exit(work: Callable[[], object], pipe: int) -> NoReturn:
     status, message = 1, ""
     try:
-        work()
+        message = json.dumps(work(), default=str)
         status = 0
     except ConfigError as error:
         status, message = _REFUSED, str(error)

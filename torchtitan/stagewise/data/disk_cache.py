@@ -119,7 +119,8 @@ def _acquire(lock: BaseFileLock, folder: Path) -> None:
 
 
 def _seal(folder: Path) -> None:
-    (folder / _SIZES).write_text(json.dumps({file.name: file.stat().st_size for file in folder.iterdir()}))
-    for file in folder.iterdir():
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    (folder / _SIZES).write_text(json.dumps({str(file.relative_to(folder)): file.stat().st_size for file in files}))
+    for file in (*files, folder / _SIZES):
         with file.open("rb") as stream:
             os.fsync(stream.fileno())

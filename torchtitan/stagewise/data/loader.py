@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,14 +14,15 @@ from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.config.job_config import DataLoader as LoaderSettings
 
 from stagewise.errors import ConfigError, UnsupportedCheckpointError
-from torchtitan.stagewise.data.samples import Position, RankShare, Rounds, Samples
+from torchtitan.stagewise.data.reading import Reading
+from torchtitan.stagewise.data.samples import TEXT, Position, RankShare, Rounds, Sample, Samples, changed_data
 from torchtitan.stagewise.data.shuffling import Order
 
 logger = logging.getLogger("stagewise.data")
 
 Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,14 @@ class BatchReader:
         depth = self.settings.num_workers * (self.settings.prefetch_factor or 2)
         return _read_ahead(rounds, depth) if depth > 0 else rounds
 
-    def batch(self, windows: np.ndarray) -> Batch:
-        inputs, labels = (torch.from_numpy(np.array(part, np.int64)) for part in (windows[:, :-1], windows[:, 1:]))
-        if self.settings.pin_memory and torch.cuda.is_available():
-            inputs, labels = inputs.pin_memory(), labels.pin_memory()
-        return {"input": inputs}, labels
+    def batch(self, samples: list[Sample]) -> Batch:
+        tensors = {}
+        for key in samples[0]:
+            tensors[key] = torch.from_numpy(np.array([sample[key] for sample in samples], np.int64))
+            if self.settings.pin_memory and torch.cuda.is_available():
+                tensors[key] = tensors[key].pin_memory()
+        labels = tensors.pop("labels")
+        return tensors, labels
 
 
 def _read_ahead(rounds: Rounds, depth: int) -> Rounds:
@@ -59,31 +63,37 @@ def _read_ahead(rounds: Rounds, depth: int) -> Rounds:
 class TrainingLoader(BaseDataLoader):
     """Endless batches. The state is the same on every rank and fits any data-parallel degree and batch size."""
 
-    def __init__(self, reader: BatchReader, order: Order, tokenizer_fingerprint: str) -> None:
-        self._reader, self._samples, self._order = reader, reader.samples, order
-        self._tokenizer = tokenizer_fingerprint
-        self._position = self._samples.seek(order, 0)
+    def __init__(
+        self, open_reader: Callable[[Reading], BatchReader], reading: Reading, order: Order, tokenizer_fingerprint: str
+    ) -> None:
+        self._open_reader, self._reading, self._reader = open_reader, reading, open_reader(reading)
+        self._order, self._tokenizer = order, tokenizer_fingerprint
+        self._position = self.samples.seek(order, 0)
+
+    @property
+    def samples(self) -> Samples:
+        return self._reader.samples
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
             with closing(self._reader.rounds(self._position)) as rounds:
-                for windows, position in rounds:
+                for samples, position in rounds:
                     self._advance(position)
-                    yield self._reader.batch(windows)
+                    yield self._reader.batch(samples)
                     if self._position is not position:  # A state was loaded in the meantime.
                         break
 
     def _advance(self, position: Position) -> None:
         # Epochs 2, 4, 8 and so on, or a small corpus would fill the log.
         if (position.epoch + 1).bit_length() > (self._position.epoch + 1).bit_length():
-            logger.info(f"Starting epoch {position.epoch + 1} of {self._samples.name}")
+            logger.info(f"Starting epoch {position.epoch + 1} of {self.samples.name}")
         self._position = position
 
     def skip_to(self, samples_seen: int) -> None:
         """Go on after so many samples, counted over all ranks. A stream must be tokenized up to there."""
         if samples_seen < 0:
             raise ValueError(f"samples_seen must not be negative, but is {samples_seen}")
-        self._position = self._samples.seek(self._order, samples_seen)
+        self._position = self.samples.seek(self._order, samples_seen)
 
     def state_dict(self) -> dict[str, Any]:
         position = self._position
@@ -94,9 +104,11 @@ class TrainingLoader(BaseDataLoader):
             "cursor": dict(position.cursor),
             "seed": position.order.seed,
             "order": "shuffled" if position.order.shuffle else "stored",
-            "data": self._samples.fingerprint,
+            "data": self.samples.fingerprint,
             "tokenizer": self._tokenizer,
-            "seq_len": self._samples.seq_len,
+            "seq_len": self.samples.seq_len,
+            "form": self.samples.form,
+            **self._reading.state(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -107,20 +119,18 @@ class TrainingLoader(BaseDataLoader):
                 "The checkpoint's data position is upstream torchtitan's, a pickle for each rank, and is not read."
             )
             return
-        if state_dict["version"] != _STATE_VERSION:
+        if state_dict["version"] not in range(1, _STATE_VERSION + 1):
             raise UnsupportedCheckpointError(
                 f"The checkpoint's data position has version {state_dict['version']}, and this release reads "
-                f"version {_STATE_VERSION}. Upgrade Stagewise."
+                f"versions up to {_STATE_VERSION}. Upgrade Stagewise."
             )
-        self._position = self._restore(state_dict)
+        if (reading := self._reading.as_saved(state_dict)) != self._reading:
+            self._reading, self._reader = reading, self._open_reader(reading)
+        self._position = self._restore({"form": TEXT} | state_dict)
 
     def _restore(self, state: dict[str, Any]) -> Position:
-        changes = self._changes(state)
-        notice = f"{' and '.join(changes)} changed since the checkpoint."
-        notice = notice[0].upper() + notice[1:] if notice.startswith("the") else notice
-        if state["data"] != self._samples.fingerprint:
-            logger.warning(f"{notice} Reading starts at the beginning of {self._samples.name}.")
-            return self._samples.seek(self._order, 0)
+        if state["data"] != self.samples.fingerprint:
+            raise changed_data(f"{self.samples.name} holds other text, or training.dataset_mode is another")
         order = Order(state["seed"], state["order"] == "shuffled")
         if order != self._order and (order.shuffle or self._order.shuffle):
             logger.warning(
@@ -128,16 +138,18 @@ class TrainingLoader(BaseDataLoader):
                 f"({state['order']}, seed {order.seed}), so that no sample is repeated or skipped."
             )
         position = Position(order, state["samples"], state["epoch"], dict(state["cursor"]))
-        if changes:
-            position, outcome = self._samples.carry_over(position)
+        if changes := self._changes(state):
+            notice = f"{' and '.join(changes)} changed since the checkpoint."
+            notice = notice[0].upper() + notice[1:] if notice.startswith("the") else notice
+            position, outcome = self.samples.carry_over(position)
             logger.warning(f"{notice} {outcome}")
         return position
 
     def _changes(self, state: dict[str, Any]) -> list[str]:
         now = self.state_dict()
         labels = {
-            "data": "the data",
             "tokenizer": "the tokenizer",
+            "form": "the chat template or the packing",
             "seq_len": f"training.seq_len (from {state['seq_len']} to {now['seq_len']})",
         }
         return [label for key, label in labels.items() if state[key] != now[key]]
@@ -152,16 +164,16 @@ class ValidationLoader(BaseDataLoader):
         if not infinite and next(reader.samples.read(self._start, reader.share))[1].epoch > 0:
             raise ConfigError(
                 f"{reader.samples.name} is too small for one validation batch of {reader.share.round_size} samples of "
-                f"{reader.samples.seq_len} tokens over all ranks. Add text, or lower validation.local_batch_size or "
+                f"{reader.samples.seq_len} tokens over all ranks. Add data, or lower validation.local_batch_size or "
                 "validation.seq_len."
             )
 
     def __iter__(self) -> Iterator[Batch]:
         with closing(self._reader.rounds(self._start)) as rounds:
-            for windows, position in rounds:
+            for samples, position in rounds:
                 if position.epoch > 0 and not self._infinite:
                     return
-                yield self._reader.batch(windows)
+                yield self._reader.batch(samples)
 
     def state_dict(self) -> dict[str, Any]:
         return {}

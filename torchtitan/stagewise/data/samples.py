@@ -6,7 +6,25 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from stagewise.errors import ConfigError
 from torchtitan.stagewise.data.shuffling import Order
+
+Sample = dict[str, np.ndarray]
+"""``input`` and ``labels``, and for packed conversations ``positions``, each of ``seq_len`` values."""
+
+TEXT = "text"
+
+
+def text_sample(window: np.ndarray) -> Sample:
+    """The sample in ``seq_len + 1`` tokens of text."""
+    return {"input": window[:-1], "labels": window[1:]}
+
+
+def changed_data(how: str) -> ConfigError:
+    return ConfigError(
+        f"The data changed since the checkpoint: {how}. Give the run its own data again or, to read the new data "
+        "from its start, add --checkpoint.exclude_from_loading dataloader."
+    )
 
 
 @dataclass(frozen=True)
@@ -40,16 +58,23 @@ class Position:
     """Whatever else the kind of data needs in order to go on from here, as plain data."""
 
 
-Rounds = Generator[tuple[np.ndarray, Position], None, None]
+Rounds = Generator[tuple[list[Sample], Position], None, None]
 
 
 class Samples(Protocol):
-    """An endless sequence of windows of ``seq_len + 1`` tokens. The tokens left over in an epoch are dropped."""
+    """An endless sequence of samples. Of text, the tokens left over in an epoch are dropped."""
 
     name: str
     seq_len: int
     fingerprint: str
     """Follows the text: not its path, its file format or the tokenizer."""
+
+    form: str
+    """``TEXT``, or what follows the chat template and whether conversations are packed."""
+
+    summary: str
+    preview: str
+    """With ``summary``, what the start of a job shows of conversations. Both are empty for text."""
 
     def read(self, start: Position, share: RankShare) -> Rounds:
         """For each round, yield this rank's samples and the position after the whole round."""
@@ -58,4 +83,4 @@ class Samples(Protocol):
         """The position after so many samples."""
 
     def carry_over(self, saved: Position) -> tuple[Position, str]:
-        """The nearest thing to a position saved with another tokenizer or ``seq_len``, and what that means."""
+        """The nearest thing to a position saved with another tokenizer, form or ``seq_len``, and what that means."""

@@ -2,12 +2,11 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple, replace
 from functools import partial
 from importlib import import_module
 from itertools import islice
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,10 +18,16 @@ from stagewise.names import suggest
 from torchtitan.stagewise.config.schema import JobConfig
 from torchtitan.stagewise.data import hub
 from torchtitan.stagewise.data.builtin_text import CORPORA
-from torchtitan.stagewise.data.corpus import Corpus
+from torchtitan.stagewise.data.corpus import Corpus, content_of
 from torchtitan.stagewise.data.files.listing import find_files
 from torchtitan.stagewise.data.files.readers import READERS, ReadOptions, format_suffix, read_documents
-from torchtitan.stagewise.data.files.text_column import as_text, text_of
+from torchtitan.stagewise.data.files.records import (
+    DEFAULT_COLUMN,
+    Document,
+    document_in,
+    document_of,
+    without_nested_nulls,
+)
 
 Section = Literal["training", "validation"]
 
@@ -33,12 +38,29 @@ _ROWS_IN_VERSION = 100
 _CHECKOUT_DATA = {"c4_test": "tests/assets/c4_test", "c4_mini": "torchtitan/datasets/c4_mini"}
 
 
-def find_corpus(job_config: JobConfig, section: Section) -> Corpus:
-    """The corpus of a section. Only a registered loader is called, to learn whether it streams."""
-    corpus = _find(job_config, section)
+def find_corpus(job_config: JobConfig, section: Section, revisions: Mapping[str, str] | None = None) -> Corpus:
+    """The corpus of a section. Only a registered loader is called, to learn whether it streams.
+
+    Args:
+        revisions: The commit to read of each data set on the Hub; by default the newest.
+    """
+    corpus = _find(job_config, section, revisions or {})
     mode = job_config.training.dataset_mode
     # The mode is chosen for the size of the training data, which says nothing about the validation data.
-    return corpus if mode == "auto" or section == "validation" else replace(corpus, streamed=mode == "stream")
+    if mode == "auto" or section == "validation":
+        return corpus
+    return replace(corpus, streamed=mode == "stream", caches_chats=False)
+
+
+def hub_repositories(job_config: JobConfig) -> list[str]:
+    """The data sets on the Hub that a job reads."""
+    sections = [job_config.training, *([job_config.validation] if job_config.validation.enable else [])]
+    return sorted({settings.dataset.partition(":")[0] for settings in sections if _is_on_hub(settings)})
+
+
+def _is_on_hub(settings: Any) -> bool:
+    name = settings.dataset
+    return "/" in name and not (settings.dataset_path or is_registered(name) or _is_path(name))
 
 
 def is_registered(name: str) -> bool:
@@ -53,7 +75,7 @@ def _imported_table() -> dict[str, DatasetConfig]:
     return getattr(sys.modules.get(_UPSTREAM_TABLE), "DATASETS", {})
 
 
-def _find(job_config: JobConfig, section: Section) -> Corpus:
+def _find(job_config: JobConfig, section: Section, revisions: Mapping[str, str]) -> Corpus:
     training, settings = job_config.training, getattr(job_config, section)
     name, path = settings.dataset, settings.dataset_path
     options = ReadOptions(training.text_column, training.text_unit, training.text_encoding, training.text_normalization)
@@ -66,8 +88,8 @@ def _find(job_config: JobConfig, section: Section) -> Corpus:
         return _from_memory(name.lower(), CORPORA[name.lower()]())
     if path or _is_path(name):
         return _from_disk(path or name, options)
-    if "/" in name:
-        return _from_hub(name, "train" if section == "training" else "validation", options.column)
+    if _is_on_hub(settings):
+        return _from_hub(name, "train" if section == "training" else "validation", options.column, revisions)
     known = [*CORPORA, *_UPSTREAM_STREAMS, *filter(is_registered, _imported_table())]
     raise ConfigError(
         f"{section}.dataset is {name!r}, which is neither a file or folder, nor a Hugging Face name (owner/name), "
@@ -97,14 +119,14 @@ def _from_memory(name: str, documents: list[str]) -> Corpus:
     def open_dataset() -> Any:
         return _datasets().Dataset.from_dict({"text": documents})
 
-    return Corpus(name, lambda: documents, open_dataset, itemgetter("text"), streamed=False)
+    return Corpus(name, lambda: documents, open_dataset, _as_read, streamed=False)
 
 
 def _from_disk(location: str, options: ReadOptions) -> Corpus:
     folder = Path(location).expanduser().absolute()
     if (folder / "state.json").is_file() and (arrow_files := sorted(folder.glob("*.arrow"))):
         load = partial(_opened, location, lambda: _datasets().load_from_disk(str(folder)))
-        extract = partial(text_of, column=options.column, place=location)
+        extract = partial(_from_arrow, options.column)
         return Corpus(location, partial(_stamps, arrow_files, options), load, extract, streamed=False)
     files = find_files(location)
 
@@ -114,11 +136,19 @@ def _from_disk(location: str, options: ReadOptions) -> Corpus:
         rows = datasets.iterable_dataset.ExamplesIterable(_rows, {"files": files, "options": options})
         return datasets.IterableDataset(rows)
 
-    return Corpus(location, partial(_stamps, files, options), open_dataset, itemgetter("text"), streamed=False)
+    return Corpus(location, partial(_stamps, files, options), open_dataset, _as_read, streamed=False)
 
 
-def _rows(files: list[Path], options: ReadOptions) -> Iterator[tuple[int, dict[str, str]]]:
-    return enumerate({"text": text} for file in files for text in read_documents(file, options))
+def _rows(files: list[Path], options: ReadOptions) -> Iterator[tuple[int, dict[str, Document]]]:
+    return enumerate({"text": document} for file in files for document in read_documents(file, options))
+
+
+def _as_read(row: dict[str, Any], place: str) -> Document:
+    return row["text"]
+
+
+def _from_arrow(column: str, row: dict[str, Any], place: str) -> Document:
+    return document_of(without_nested_nulls(row), column, place)
 
 
 def _stamps(files: list[Path], options: ReadOptions) -> object:
@@ -130,18 +160,20 @@ def _stamps(files: list[Path], options: ReadOptions) -> object:
     return astuple(options), [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 
 
-def _from_hub(name: str, default_split: str, column: str) -> Corpus:
+def _from_hub(name: str, default_split: str, column: str, revisions: Mapping[str, str]) -> Corpus:
     repository, _, rest = name.partition(":")
     subset, _, split = rest.partition(":")
-    split = split or default_split
+    split, revision = split or default_split, revisions.get(repository)
 
     def load() -> Any:
         hub.require_dataset(repository)
-        return _datasets().load_dataset(repository, subset or None, split=split, streaming=True)
+        return _datasets().load_dataset(
+            repository, subset or None, split=split, streaming=True, revision=revision or None
+        )
 
-    extract = partial(text_of, column=column, place=name)
-    version = [repository, subset, split, column]
-    return Corpus(name, lambda: version, partial(_opened, name, load), extract, streamed=True)
+    version = [repository, subset, split, column, *([revision] if revision else [])]
+    extract = partial(_from_arrow, column)
+    return Corpus(name, lambda: version, partial(_opened, name, load), extract, streamed=True, caches_chats=True)
 
 
 def _from_loader(name: str, entry: DatasetConfig, path: str) -> Corpus:
@@ -157,12 +189,19 @@ def _from_loader(name: str, entry: DatasetConfig, path: str) -> Corpus:
 
     def version() -> object:
         # What a processor does can also change through the functions that it calls, so its results count too.
-        first_texts = _opened(name, lambda: [extract(row) for row in islice(dataset, _ROWS_IN_VERSION)])
+        first_texts = _opened(name, first_contents)
         code = [_source_of(entry.loader), _source_of(entry.sample_processor)]
         return [name, path, getattr(dataset, "_fingerprint", None), code, first_texts]
 
-    def extract(row: dict[str, Any]) -> str:
-        return as_text(entry.sample_processor(row), "sample_processor(row)", name)
+    def first_contents() -> list[str]:
+        rows = enumerate(islice(dataset, _ROWS_IN_VERSION), 1)
+        return [content_of(extract(row, f"{name}, row {number}")) for number, row in rows]
+
+    def extract(row: dict[str, Any], place: str) -> Document:
+        result = entry.sample_processor(row)
+        if isinstance(result, dict):
+            return _from_arrow(DEFAULT_COLUMN, result, place)
+        return document_in(without_nested_nulls({"result": result})["result"], {}, "sample_processor(row)", place)
 
     return Corpus(name, version, lambda: dataset, extract, streamed=isinstance(dataset, datasets.IterableDataset))
 

@@ -5,15 +5,18 @@ and keeps its own share: that is the price of a position that all ranks agree on
 """
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, count, islice
+from typing import Any
 
 import numpy as np
 
-from torchtitan.stagewise.data.corpus import Corpus, in_blocks
+from torchtitan.stagewise.data.corpus import Corpus, content_of, in_blocks
 from torchtitan.stagewise.data.disk_cache import digest
-from torchtitan.stagewise.data.samples import Position, RankShare, Rounds
+from torchtitan.stagewise.data.files.records import Document
+from torchtitan.stagewise.data.samples import TEXT, Position, RankShare, Rounds, Sample, changed_data, text_sample
 from torchtitan.stagewise.data.shuffling import Order
 from torchtitan.stagewise.data.tokenizer.backends import Tokenizer
 
@@ -25,7 +28,7 @@ _NO_TOKENS = np.empty(0, np.uint32)
 
 
 @dataclass(frozen=True)
-class _Cursor:
+class Cursor:
     """A block, and how far into it reading has come."""
 
     shards_done: int = 0
@@ -36,78 +39,85 @@ class _Cursor:
 
     tokenizer: str = ""
 
+    def order_within(self, order: Order) -> Order:
+        return replace(order, seed=int(digest(order.seed, self.shards_done, self.row), 16))
 
-class StreamedSamples:
+
+Taken = tuple[Sample, int, Cursor]
+"""A sample, its epoch, and the cursor after it."""
+
+
+class Stream(ABC):
     """A resume opens one shard, passes over its rows up to the block, and tokenizes from there."""
 
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> None:
         self._corpus, self._tokenizer = corpus, tokenizer
         self.name, self.seq_len = corpus.name, seq_len
-        first = next(corpus.documents(), None)
-        if first is None:
-            raise corpus.too_small(0, seq_len)
-        self.fingerprint = digest("stream", corpus.shard_count, first)
+        self.fingerprint = digest("stream", corpus.shard_count, content_of(corpus.first))
+
+    @abstractmethod
+    def _samples(self, start: Position) -> Iterator[Taken]: ...
 
     def read(self, start: Position, share: RankShare) -> Rounds:
-        windows = self._windows(start)
+        stream = self._samples(start)
         for samples in count(start.samples + share.round_size, share.round_size):
-            taken = list(islice(windows, share.round_size))
-            _, epoch, block, used = taken[-1]
-            position = Position(start.order, samples, epoch, asdict(replace(block, tokens_used=used)))
-            yield np.stack([taken[place][0] for place in share.places]), position
+            taken = list(islice(stream, share.round_size))
+            _, epoch, cursor = taken[-1]
+            yield [taken[place][0] for place in share.places], Position(start.order, samples, epoch, asdict(cursor))
 
     def seek(self, order: Order, samples: int) -> Position:
-        start = Position(order, cursor=asdict(_Cursor()))
+        start = Position(order, cursor=asdict(Cursor()))
         if not samples:
             return start
         logger.info(f"Tokenizing {self.name} from its start to find sample {samples:,}")
-        _, epoch, block, used = next(islice(self._windows(start), samples - 1, None))
-        return Position(order, samples, epoch, asdict(replace(block, tokens_used=used)))
+        _, epoch, cursor = next(islice(self._samples(start), samples - 1, None))
+        return Position(order, samples, epoch, asdict(cursor))
+
+    def _back_to_block_start(self, saved: Position) -> tuple[Position, str]:
+        restarted = replace(saved, cursor=saved.cursor | {"tokens_used": 0})
+        return restarted, f"The stream goes back to the start of its block, at most {_BLOCK_ROWS:,} documents."
+
+    def _documents(self, order: Order, epoch: int, start: Cursor) -> Iterator[tuple[Cursor, list[Any]]]:
+        """Yield the blocks from ``start`` to the end of the epoch, each with a document for every row."""
+        shards, row, expected, used = self._corpus.shard_count, start.row, start.text, start.tokens_used
+        for shards_done in range(start.shards_done, shards):
+            blocks = in_blocks(self._corpus.read_shard(order.item_at(shards_done, shards, epoch), row), _BLOCK_ROWS)
+            first = list(islice(blocks, 1))
+            if expected and [_digest_of(block) for block in first] != [expected]:
+                raise changed_data(f"{self.name} has other text at the saved position, row {row + 1:,} of its shard")
+            for block in chain(first, blocks):
+                yield Cursor(shards_done, row, used, _digest_of(block), self._tokenizer.fingerprint), block
+                row, used = row + len(block), 0
+            row, expected = 0, ""
+
+
+def _digest_of(block: list[Document]) -> str:
+    return digest([content_of(document) for document in block])
+
+
+class StreamedText(Stream):
+    form, summary, preview = TEXT, "", ""
 
     def carry_over(self, saved: Position) -> tuple[Position, str]:
         if saved.cursor["tokenizer"] == self._tokenizer.fingerprint:
             return saved, "The stream goes on at the next token."
-        restarted = replace(saved, cursor=saved.cursor | {"tokens_used": 0})
-        return restarted, f"The stream goes back to the start of its block, at most {_BLOCK_ROWS:,} documents."
+        return self._back_to_block_start(saved)
 
-    def _windows(self, start: Position) -> Iterator[tuple[np.ndarray, int, _Cursor, int]]:
-        """Yield each sample with its epoch, the block that it ends in, and the tokens of that block used so far."""
-        size, cursor = self.seq_len + 1, _Cursor(**start.cursor)
+    def _samples(self, start: Position) -> Iterator[Taken]:
+        size, cursor = self.seq_len + 1, Cursor(**start.cursor)
         for epoch in count(start.epoch):
             rest, total = _NO_TOKENS, 0
-            for block, tokens in self._blocks(start.order, epoch, cursor):
+            for block, texts in self._documents(start.order, epoch, cursor):
+                tokens = self._tokenize(texts, block.order_within(start.order), epoch)
                 joined = np.concatenate([rest, tokens[block.tokens_used :]])
                 for end in range(size, len(joined) + 1, size):
-                    yield joined[end - size : end], epoch, block, block.tokens_used + end - len(rest)
+                    after = replace(block, tokens_used=block.tokens_used + end - len(rest))
+                    yield text_sample(joined[end - size : end]), epoch, after
                 rest, total = joined[len(joined) - len(joined) % size :], total + len(tokens)
-            if total < size and cursor == _Cursor():
+            if total < size and cursor == Cursor():
                 raise self._corpus.too_small(total, self.seq_len)
-            cursor = _Cursor()
+            cursor = Cursor()
 
-    def _blocks(self, order: Order, epoch: int, start: _Cursor) -> Iterator[tuple[_Cursor, np.ndarray]]:
-        for index, (block, texts) in enumerate(self._texts(order, epoch, start)):
-            resumed = index == 0 and block.text == start.text
-            yield (
-                replace(block, tokens_used=start.tokens_used if resumed else 0),
-                self._tokenize(texts, order, epoch, block),
-            )
-
-    def _texts(self, order: Order, epoch: int, start: _Cursor) -> Iterator[tuple[_Cursor, list[str]]]:
-        shards, row, expected = self._corpus.shard_count, start.row, start.text
-        for shards_done in range(start.shards_done, shards):
-            blocks = in_blocks(self._corpus.read_shard(order.item_at(shards_done, shards, epoch), row), _BLOCK_ROWS)
-            first = list(islice(blocks, 1))
-            if expected and [digest(texts) for texts in first] != [expected]:
-                logger.warning(
-                    f"The data changed since the checkpoint: {self.name} has other text at the saved position. Reading "
-                    f"goes on at row {row:,} of the same shard, so some text may be repeated or missed."
-                )
-            for texts in chain(first, blocks):
-                yield _Cursor(shards_done, row, 0, digest(texts), self._tokenizer.fingerprint), texts
-                row += len(texts)
-            row, expected = 0, ""
-
-    def _tokenize(self, texts: list[str], order: Order, epoch: int, block: _Cursor) -> np.ndarray:
-        own_order = replace(order, seed=int(digest(order.seed, block.shards_done, block.row), 16))
-        shuffled = (texts[own_order.item_at(place, len(texts), epoch)] for place in range(len(texts)))
+    def _tokenize(self, texts: list[str], order: Order, epoch: int) -> np.ndarray:
+        shuffled = (texts[order.item_at(place, len(texts), epoch)] for place in range(len(texts)))
         return np.concatenate([_NO_TOKENS, *self._tokenizer.encode_documents(filter(None, shuffled))])

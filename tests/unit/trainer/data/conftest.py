@@ -22,6 +22,7 @@ def isolated(cache_home, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache_home / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("_STAGEWISE_CHECKED_SOURCES", "")
+    monkeypatch.setenv("_STAGEWISE_READING", "")
     monkeypatch.chdir(tmp_path)
 
 
@@ -38,3 +39,14 @@ def register(monkeypatch):
         monkeypatch.setitem(DATASETS, name, DatasetConfig(path, loader, processor))
 
     return add
+
+
+@pytest.fixture
+def point_hub_at(monkeypatch):
+    def point(port):
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+
+    return point

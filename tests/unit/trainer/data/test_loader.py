@@ -191,31 +191,22 @@ def test_data_that_was_moved_and_saved_again_is_the_same_data(mode, tokenizer, c
 
 
 @both_modes
-def test_other_data_is_named_and_read_from_its_start(mode, tokenizer, caplog):
+def test_a_resume_on_other_data_is_refused(mode, tokenizer):
     _, state = feed(job("data", dataset_mode=mode), tokenizer, ranks=1, samples=10)
     Path("new.txt").write_text("\n".join(sentences(9, start=500)))
-    seen, _ = feed(job("new.txt", dataset_mode=mode, shuffle=False), tokenizer, ranks=1, samples=4, state=state)
-    assert seen == windows_of(sentences(9, start=500), tokenizer)[:4]
-    assert warnings_in(caplog) == "The data changed since the checkpoint. Reading starts at the beginning of new.txt."
+    with pytest.raises(ConfigError, match=r"data changed since.*new.txt.*exclude_from_loading dataloader"):
+        feed(job("new.txt", dataset_mode=mode), tokenizer, ranks=1, samples=4, state=state)
 
 
 @both_modes
-def test_an_edit_that_keeps_the_size_of_a_file_is_noticed(mode, tokenizer, texts, caplog):
+@pytest.mark.parametrize("edit", [lambda text: text.replace("sheep", "goats"), lambda text: text.splitlines()[0]])
+def test_a_shard_that_was_edited_to_the_same_size_or_cut_short_is_noticed(mode, edit, tokenizer, texts):
     config = job("data", dataset_mode=mode, shuffle=False)
-    _, state = feed(config, tokenizer, ranks=1, samples=len(windows_of(texts[:24], tokenizer)))
-    shard = Path("data/part-1.jsonl")
-    shard.write_text(shard.read_text().replace("sheep", "goats"))
-    seen, _ = feed(config, tokenizer, ranks=1, samples=40, state=state)
-    assert "The data changed since the checkpoint" in warnings_in(caplog)
-    assert "goats" in tokenizer.decode([token for sample in seen for token in sample])
-
-
-def test_a_stream_whose_shard_was_cut_short_says_so_and_goes_on_with_the_next(tokenizer, texts, caplog):
-    config = job("data", dataset_mode="stream", shuffle=False)
     _, state = feed(config, tokenizer, ranks=1, samples=len(windows_of(texts[:32], tokenizer)))
-    Path("data/part-1.jsonl").write_text('{"text": "all that is left"}')
-    assert feed(config, tokenizer, ranks=1, samples=2, state=state)[0] == windows_of(texts[40:], tokenizer)[:2]
-    assert "has other text at the saved position" in warnings_in(caplog)
+    shard = Path("data/part-1.jsonl")
+    shard.write_text(edit(shard.read_text()))
+    with pytest.raises(ConfigError, match="The data changed since the checkpoint"):
+        feed(config, tokenizer, ranks=1, samples=2, state=state)
 
 
 def test_with_another_seq_len_cached_data_goes_on_at_the_same_place_in_the_text(tokenizer, texts, caplog):
@@ -258,8 +249,8 @@ def test_upstreams_pickled_position_is_never_opened(tokenizer, caplog):
 
 def test_a_position_from_a_later_release_is_refused(tokenizer):
     loader = build_dataloader(1, 0, tokenizer, job("data"))
-    with pytest.raises(UnsupportedCheckpointError, match="version 2"):
-        loader.load_state_dict(loader.state_dict() | {"version": 2})
+    with pytest.raises(UnsupportedCheckpointError, match="version 3"):
+        loader.load_state_dict(loader.state_dict() | {"version": 3})
 
 
 @both_modes

@@ -5,23 +5,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import datasets
-import huggingface_hub.constants
 import pytest
 
 from stagewise import ConfigError
-from tests.unit.trainer.data.jobs import job, sentences, take, windows_of, word_tokenizer, write_shards
+from tests.unit.trainer.data.jobs import job, sentences, take, windows_of, word_tokenizer, write_shards, write_tiktoken
 from torchtitan.stagewise.data import Tokenizer, build_dataloader, builders, hub, prepare_data
-
-
-@pytest.fixture
-def point_hub_at(monkeypatch):
-    def point(port):
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{port}")
-
-    return point
 
 
 def test_after_preparing_no_rank_tokenizes_or_forks_whatever_its_seq_len(tokenizer, monkeypatch):
@@ -52,6 +40,14 @@ def test_a_stream_is_tried_once_and_outside_the_launcher(register, tmp_path):
 def test_a_vocabulary_larger_than_the_models_is_refused():
     with pytest.raises(ConfigError, match=r"has 2,048 tokens, but the vocabulary of llama3 debugmodel has only 2,047"):
         prepare_data(job(), 2047)
+
+
+def test_pretrained_weights_are_not_given_llama_3s_rules_for_another_tiktoken_file():
+    config = job("pydoc_validation", assets=write_tiktoken("tokenizer.model"))
+    prepare_data(config, 2048)
+    config.checkpoint.initial_load_in_hf = True
+    with pytest.raises(ConfigError, match=r"not Llama 3's tiktoken file.*tokenizer\.json"):
+        prepare_data(config, 2048)
 
 
 def test_a_tokenizer_that_cannot_mark_the_end_of_a_document_gets_a_warning(caplog):
@@ -125,6 +121,7 @@ def test_the_hubs_rate_limit_is_waited_out(point_hub_at):
         def do_GET(self):
             self.send_response(statuses.pop(0))
             self.end_headers()
+            self.wfile.write(b'{"sha": "1"}')
 
     with HTTPServer(("127.0.0.1", 0), Busy) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -28,10 +28,12 @@ def test_a_folder_is_read_in_natural_order_without_the_files_about_it(caplog):
     assert "no known format: cover.png" in caplog.text
 
 
-def test_a_folder_that_mixes_splits_gets_a_warning(caplog):
+def test_a_folder_that_mixes_splits_is_refused_and_a_glob_reads_either_or_both():
     write("d/wiki.train.txt", "d/wiki.valid.txt", "d/latest.txt")
-    documents("d")
-    assert "as one corpus, wiki.valid.txt included" in caplog.text
+    with pytest.raises(ConfigError, match=r"both training data and wiki.valid.txt.*d/\*\*/\*train\*'"):
+        documents("d")
+    assert documents("d/**/*train*") == ["d/wiki.train.txt"]
+    assert documents("d/**/*.txt") == ["d/latest.txt", "d/wiki.train.txt", "d/wiki.valid.txt"]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,7 @@ def test_a_hub_name_is_streamed_with_its_subset_and_split(name, section, asked, 
     }
     monkeypatch.setattr(hub, "require_dataset", lambda name: None)
     monkeypatch.setattr(
-        datasets, "load_dataset", lambda path, name, split, streaming: rows[path, name, split, streaming]
+        datasets, "load_dataset", lambda path, name, split, streaming, revision: rows[path, name, split, streaming]
     )
     config = job()
     getattr(config, section).dataset = name

@@ -1,4 +1,4 @@
-"""Reads the text column of CSV and TSV files as spreadsheets and people write them."""
+"""Reads the rows of CSV and TSV files as spreadsheets and people write them."""
 
 import csv
 import logging
@@ -9,7 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from stagewise.errors import ConfigError
-from torchtitan.stagewise.data.files.text_column import find_column, missing_column, same_name
+from torchtitan.stagewise.data.files.records import columns_to_read, content_columns
+from torchtitan.stagewise.data.files.text_column import missing_column
 
 logger = logging.getLogger("stagewise.data")
 
@@ -32,8 +33,8 @@ class _Header:
     """Whether a space follows each delimiter, as in ``id, text``."""
 
 
-def read_table(lines: Iterator[str], column: str, path: Path) -> Iterator[str]:
-    """Yield the cells of ``column``. A row that does not fit the header is an error, never a shifted cell."""
+def read_table(lines: Iterator[str], column: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row's line and the cells of its document. A row that does not fit the header is an error."""
     csv.field_size_limit(_LONGEST_CELL)
     head = list(islice(lines, _HEADER_SEARCH_LINES))
     if not any(line.strip() for line in head):
@@ -41,18 +42,21 @@ def read_table(lines: Iterator[str], column: str, path: Path) -> Iterator[str]:
     if head[0].startswith("```"):
         raise ConfigError(f"{path} starts with a Markdown code fence. Remove the fence's first and last line.")
     header = _find_header([line[:LONGEST_HEADER] for line in head], column, path)
-    index = header.names.index(find_column(header.names, column, str(path)))
+    columns = columns_to_read(header.names, column, str(path))
+    indices = {usual: header.names.index(name) for usual, name in columns.items()}
+    content = [indices[usual] for usual in content_columns(header.names, column)]
     width = _width(header.names)
     for line, row in _rows(chain(head[header.line :], lines), header, path):
         if not _width(row) or (width > 1 and row == header.names):  # Files joined end to end repeat the header.
             continue
-        if len(row) < width or _width(row) > len(header.names) or _spills(row, header.names, index):
+        spills = any(_spills(row, header.names, index) for index in content)
+        if len(row) < width or _width(row) > len(header.names) or spills:
             raise ConfigError(
                 f"{path}, line {line} does not fit the header in line {header.line}: {len(row)} cells for {width}. "
                 f"Put text that holds {header.delimiter!r} or a line break in double quotes, "
                 "and remove lines that are not data."
             )
-        yield row[index]
+        yield line, {usual: row[index] for usual, index in indices.items()}
 
 
 def _width(row: list[str]) -> int:
@@ -90,7 +94,7 @@ def _find_header(head: list[str], column: str, path: Path) -> _Header:
         for delimiter in [each for each in delimiters if each in line] or [_NO_DELIMITER]
     ]
     for header in readings:
-        if any(same_name(name, column) for name in header.names):
+        if content_columns(header.names, column):
             _check_title([above for above in readings if above.line < header.line], header, column, path)
             return header
     likeliest = max(readings[: len(_DELIMITERS)], key=lambda header: _width(header.names), default=None)

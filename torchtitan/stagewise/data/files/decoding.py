@@ -4,8 +4,9 @@ import codecs
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -47,18 +48,24 @@ def read_head(path: Path) -> bytes:
         return stream.read(1024)
 
 
-def read_lines(path: Path, default_encoding: str) -> Iterator[str]:
-    """Yield the lines, with every kind of line end as ``\\n``. A byte-order mark overrides ``default_encoding``."""
+def read_lines(path: Path, default_encoding: str, longest: int = -1) -> Generator[str, None, None]:
+    """Yield the lines, with every kind of line end as ``\\n``. A byte-order mark overrides ``default_encoding``.
+
+    Args:
+        longest: A line of more characters comes in several pieces.
+    """
     encoding = _encoding_of(path, default_encoding)
     # Bad bytes are let through as lone surrogates, so that the message can name their line.
     with _open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
-        number = 0
+        number, starts_line = 0, True
         try:
-            for number, line in enumerate(text, 1):
+            for line in iter(partial(text.readline, longest), ""):
+                number += starts_line
                 if found := _UNDECODED.search(line):
                     raise _misencoded(f"{path}, line {number}", encoding, ord(found[0]) & 0xFF)
                 # Files that were joined end to end have a mark at each seam, and DOS ends a file with Ctrl-Z.
-                yield line.removeprefix("\ufeff").removesuffix("\x1a")
+                yield (line.removeprefix("\ufeff") if starts_line else line).removesuffix("\x1a")
+                starts_line = line.endswith("\n")
         except UnicodeError as error:
             raise ConfigError(f"{path} is not valid {encoding} after line {number}: {error}.") from error
 

@@ -58,7 +58,7 @@ def _data_files_in(folder: Path) -> list[Path]:
         )
     if others:
         _warn_once(f"Leaving out the files in {folder} that are of no known format: {others}")
-    _warn_of_mixed_splits(folder, [str(file.relative_to(folder)) for file in data])
+    _refuse_mixed_splits(folder, [str(file.relative_to(folder)) for file in data])
     return data
 
 
@@ -74,12 +74,12 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield from _walk(entry)
 
 
-def _warn_of_mixed_splits(folder: Path, names: list[str]) -> None:
+def _refuse_mixed_splits(folder: Path, names: list[str]) -> None:
     held_out = [name for name in names if _HELD_OUT.search(name.lower())]
     if held_out and any(_TRAINING.search(name.lower()) for name in names):
-        _warn_once(
-            f"All of {folder} is read as one corpus, {summarize_names(held_out)} included. "
-            "To keep the splits apart, give a glob."
+        raise ConfigError(
+            f"{folder} holds both training data and {summarize_names(held_out)}, and all of it would be one corpus. "
+            f"Give a glob for the files that you mean, such as '{folder}/**/*train*'."
         )
 
 

@@ -16,7 +16,14 @@ from typing import Any
 from stagewise.errors import ConfigError
 from torchtitan.stagewise.data.files.csv_reader import LONGEST_HEADER, read_table
 from torchtitan.stagewise.data.files.decoding import read_head, read_lines, refuse_other_formats
-from torchtitan.stagewise.data.files.text_column import as_text, find_column, same_name, text_of
+from torchtitan.stagewise.data.files.json_reader import read_records
+from torchtitan.stagewise.data.files.records import (
+    Document,
+    columns_to_read,
+    content_columns,
+    document_of,
+    without_nested_nulls,
+)
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
 _BATCH_BYTES = 8_000_000
@@ -38,13 +45,17 @@ def format_suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
 
 
-def read_documents(path: Path, options: ReadOptions) -> Iterator[str]:
+def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
     """Yield the file's documents in order. Some may be blank."""
     head = read_head(path)
     refuse_other_formats(path, head)
     is_parquet = head.startswith(b"PAR1\x15")
-    texts = (_read_parquet if is_parquet else READERS.get(format_suffix(path), _read_text))(path, options)
-    return texts if options.normalization == "none" else (unicodedata.normalize("NFC", text) for text in texts)
+    documents = (_read_parquet if is_parquet else READERS.get(format_suffix(path), _read_text))(path, options)
+    return documents if options.normalization == "none" else map(_normalized, documents)
+
+
+def _normalized(document: Document) -> Document:
+    return unicodedata.normalize("NFC", document) if isinstance(document, str) else document.normalized()
 
 
 def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
@@ -62,10 +73,10 @@ def _refuse_records(path: Path, options: ReadOptions) -> None:
     """Records under a name that says plain text would be trained on with their keys and delimiters."""
     first = next((line for line in read_lines(path, options.encoding) if line.strip()), "")
     cells = _BARE_DELIMITER.split(first[:LONGEST_HEADER].strip())
-    if len(cells) > 1 and any(same_name(cell.strip('"'), options.column) for cell in cells):
+    if len(cells) > 1 and content_columns((cell.strip('"') for cell in cells), options.column):
         raise ConfigError(f"{path} starts with the header of a table. Rename it to end in .csv or .tsv.")
     record = _json_or_none(first)
-    if isinstance(record, dict) and any(same_name(key, options.column) for key in record):
+    if isinstance(record, dict) and content_columns(record, options.column):
         raise ConfigError(f"{path} starts with a JSON record. Rename it to end in .jsonl.")
 
 
@@ -76,51 +87,29 @@ def _json_or_none(text: str) -> Any:
         return None
 
 
-def _read_json(path: Path, options: ReadOptions) -> Iterator[str]:
-    for place, record in _json_records(path, options.encoding):
+def _read_json(path: Path, options: ReadOptions) -> Iterator[Document]:
+    for place, record in read_records(path, options.encoding):
         if record is not None and not isinstance(record, dict):
-            raise ConfigError(f'{place} is not a record. Write each one as {{"{options.column}": "..."}}.')
-        yield text_of(record or {}, options.column, place)
+            raise ConfigError(
+                f'{place} is not a record. Write each one as {{"{options.column}": "..."}} or {{"messages": [...]}}.'
+            )
+        yield document_of(record or {}, options.column, place)
 
 
-def _json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    """One record a line, or one list of records: both go by the name ``.json``."""
-    lines = read_lines(path, encoding)
-    started = False
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        if not started and line.lstrip().startswith("["):
-            records = _parse("".join(chain([line], lines)), path, number)
-            yield from ((f"{path}, record {index}", record) for index, record in enumerate(records, 1))
-        else:
-            yield f"{path}, line {number}", _parse(line.rstrip(), path, number)
-        started = True
+def _read_table(path: Path, options: ReadOptions) -> Iterator[Document]:
+    for line, record in read_table(read_lines(path, options.encoding), options.column, path):
+        yield document_of(record, options.column, f"{path}, line {line}")
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        raise ConfigError(
-            f"{path}, line {first_line + error.lineno - 1} is not valid JSON: {error.msg} (column {error.colno}). "
-            "The file must hold one whole record on each line, or one list of records."
-        ) from None
-
-
-def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
-    return read_table(read_lines(path, options.encoding), options.column, path)
-
-
-def _read_parquet(path: Path, options: ReadOptions) -> Iterator[str]:
+def _read_parquet(path: Path, options: ReadOptions) -> Iterator[Document]:
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
-            column = find_column(file.schema_arrow.names, options.column, str(path))
-            batches = file.iter_batches(batch_size=_rows_per_batch(file.metadata), columns=[column], use_threads=False)
-            values = chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
-            yield from (as_text(value, column, f"{path}, row {number}") for number, value in enumerate(values, 1))
+            columns = list(columns_to_read(file.schema_arrow.names, options.column, str(path)).values())
+            batches = file.iter_batches(batch_size=_rows_per_batch(file.metadata), columns=columns, use_threads=False)
+            for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+                yield document_of(without_nested_nulls(row), options.column, f"{path}, row {number}")
     except (pyarrow.ArrowException, OSError) as error:
         raise ConfigError(f"{path} is not a whole, uncompressed Parquet file: {error}") from error
 
@@ -131,7 +120,7 @@ def _rows_per_batch(metadata: Any) -> int:
     return max(1, min(1024, _BATCH_BYTES * metadata.num_rows // max(size, 1)))
 
 
-READERS: dict[str, Callable[[Path, ReadOptions], Iterator[str]]] = {
+READERS: dict[str, Callable[[Path, ReadOptions], Iterator[Document]]] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), _read_text),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _read_json),
     **dict.fromkeys((".csv", ".tsv", ".tab"), _read_table),

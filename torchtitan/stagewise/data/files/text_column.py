@@ -1,7 +1,6 @@
 """Picks the text out of a record, by one rule for every format."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from stagewise.errors import ConfigError
 from stagewise.names import printable
@@ -27,15 +26,9 @@ def missing_column(names: list[str], wanted: str, place: str) -> ConfigError:
     listed = ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if len(names) > 12 else "")
     return ConfigError(
         f"{place} has no column {wanted!r}; it has {listed or 'none'}. "
-        "Name the one that holds the text with --training.text_column."
+        "Name the one that holds the text with --training.text_column. A chat needs 'messages' or 'conversations', "
+        "or both 'prompt' and 'completion'."
     )
-
-
-def text_of(record: dict[str, Any], column: str, place: str) -> str:
-    """The text of a record; empty if the record or its text is."""
-    if not record:
-        return ""
-    return as_text(record[column if column in record else find_column(record, column, place)], column, place)
 
 
 def as_text(value: object, column: str, place: str) -> str:

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -17,8 +16,6 @@ from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.stagewise.data.corpus import in_blocks
 from torchtitan.stagewise.data.disk_cache import digest
 from torchtitan.stagewise.data.tokenizer.segments import encode_segments, split_document
-
-logger = logging.getLogger("stagewise.data")
 
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
@@ -54,6 +51,9 @@ class Tokenizer(BaseTokenizer):
     fingerprint: str
     """Follows the vocabulary's content, not its path."""
 
+    repeats_markers = False
+    """Whether a document gets a BOS and an EOS even if its text has them already."""
+
     def __init__(self, files: list[Path], size: int, bos_id: int | None, eos_id: int | None) -> None:
         super().__init__()
         self.files, self.vocab_size, self.bos_id, self.eos_id = files, size, bos_id, eos_id
@@ -66,13 +66,18 @@ class Tokenizer(BaseTokenizer):
     def encode(self, text: str, add_bos: bool = False, add_eos: bool = False) -> list[int]:
         return self._framed(self._encode_all([text])[0], add_bos, add_eos)
 
+    def encode_document(self, text: str) -> list[int]:
+        return np.concatenate(list(self.encode_documents([text]))).tolist()
+
     def encode_documents(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
         """The tokens of many texts, each between BOS and EOS, in arrays of a bounded size. It uses several cores."""
         segments = chain.from_iterable(split_document(text, self._encode_all) for text in texts)
         for block in in_blocks(segments, _BATCH_SEGMENTS, _BATCH_CHARACTERS):
             tokens: list[int] = []
             for segment, ids in zip(block, encode_segments(block, self._encode_all), strict=True):
-                tokens += self._framed(ids, add_bos=not segment.context, add_eos=segment.is_last)
+                has_bos, has_eos = (False, False) if self.repeats_markers else self.markers_in(segment.text)
+                add_bos, add_eos = not (segment.context or has_bos), segment.is_last and not has_eos
+                tokens += self._framed(ids, add_bos, add_eos)
             yield np.array(tokens, np.uint32)
 
     def encode_ordinary(self, text: str) -> list[int]:
@@ -86,6 +91,14 @@ class Tokenizer(BaseTokenizer):
     def added_tokens(self) -> dict[str, int]:
         """The tokens that are found in a text before the vocabulary's rules apply."""
         return {}
+
+    def markers_in(self, text: str) -> tuple[bool, bool]:
+        """Whether a text begins with BOS and whether it ends with EOS, as one that a chat template rendered may."""
+        return False, False
+
+    def decode_with_markers(self, token_ids: Sequence[int]) -> str:
+        text = self.decode(list(token_ids))
+        return f"{text}<EOS>" if token_ids[-1] == getattr(self, "eos_id", None) else text
 
     def _framed(self, ids: list[int], add_bos: bool, add_eos: bool) -> list[int]:
         head = [self.bos_id] if add_bos and self.bos_id is not None else []
@@ -127,11 +140,7 @@ class TiktokenTokenizer(Tokenizer):
         count = len(ranks)
         if sorted(ranks.values()) != list(range(count)) or any(bytes([byte]) not in ranks for byte in range(256)):
             raise ValueError("some tokens are missing")
-        if count != _LLAMA3_ORDINARY_COUNT:
-            logger.warning(
-                f"{files[0]} has {count:,} tokens, not Llama 3's {_LLAMA3_ORDINARY_COUNT:,}, but is used with its "
-                "word splitting and special tokens. For another model, give its tokenizer.json."
-            )
+        self.is_llama3 = count == _LLAMA3_ORDINARY_COUNT
         special = {
             f"<|{_LLAMA3_SPECIAL.get(index, f'special_token_{index}')}|>": count + index
             for index in range(_LLAMA3_SPECIAL_COUNT)
@@ -170,6 +179,13 @@ class JsonTokenizer(Tokenizer):
         settings = [json.loads(file.read_bytes()) for file in files if file.name in SETTINGS_FILES]
         bos_id, eos_id = (self._special_id(role, settings) for role in ("bos_token", "eos_token"))
         super().__init__(files, max(self._model.get_vocab().values()) + 1, bos_id, eos_id)
+        names = {number: name for name, number in self.added_tokens().items()}
+        self._bos_text, self._eos_text = (None if each is None else names.get(each) for each in (bos_id, eos_id))
+
+    def markers_in(self, text: str) -> tuple[bool, bool]:
+        has_bos = self._bos_text is not None and text.lstrip().startswith(self._bos_text)
+        has_eos = self._eos_text is not None and text.rstrip().endswith(self._eos_text)
+        return has_bos, has_eos
 
     def _special_id(self, role: str, settings: list[dict[str, Any]]) -> int | None:
         declared = [each[role] for each in settings if role in each]

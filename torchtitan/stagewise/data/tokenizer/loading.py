@@ -22,6 +22,7 @@ from torchtitan.stagewise.data.tokenizer.backends import (
     Tokenizer,
 )
 from torchtitan.stagewise.data.tokenizer.token_ids import ids_difference, ids_record
+from torchtitan.stagewise.data.tokenizer.transformers_tokenizer import NAMED_TEMPLATES, with_added_tokens
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model", "spiece.model", "vocab.json")
 _COMPANIONS = (*SETTINGS_FILES, "merges.txt", "added_tokens.json", "chat_template.jinja")
@@ -34,10 +35,16 @@ _ADVICE = (
 
 
 def build_tokenizer(job_config: JobConfig) -> Tokenizer:
-    """Open the tokenizer that ``model.hf_assets_path`` names; the built-in one if it is empty."""
-    location = job_config.model.hf_assets_path
-    path = _locate(location) if location else builtin_tokenizer(cache_root(job_config.training.cache_folder))
-    return _open(_files_in(path) if path.is_dir() else _with_companions(path))
+    """Open the tokenizer that ``model.hf_assets_path`` names, or the built-in one, with ``model.added_tokens``."""
+    model, cache = job_config.model, cache_root(job_config.training.cache_folder)
+    path = locate_assets(model.hf_assets_path) if model.hf_assets_path else builtin_tokenizer(cache)
+    tokenizer = _open(_files_in(path) if path.is_dir() else _with_companions(path))
+    if not model.added_tokens:
+        return tokenizer
+    grown = with_added_tokens(tokenizer.files, tokenizer.fingerprint, model.added_tokens, cache)
+    if not grown.is_whole():
+        run_in_child(grown.fill, "add model.added_tokens to the tokenizer")
+    return _open(_files_in(grown.folder))
 
 
 def tokenizer_record(tokenizer: Any) -> dict[str, Any]:
@@ -62,7 +69,8 @@ def _with_our_interface(tokenizer: Any) -> Tokenizer | None:
     return CustomTokenizer(tokenizer) if hasattr(tokenizer, "get_vocab_size") else None
 
 
-def _locate(location: str) -> Path:
+def locate_assets(location: str) -> Path:
+    """The local file or folder that ``model.hf_assets_path`` stands for."""
     path = Path(location).expanduser()
     if path.exists():
         return path.absolute()
@@ -87,7 +95,8 @@ def _download(name: str) -> Path:
 
 def _wanted_files(held: Collection[str]) -> list[str]:
     """The vocabulary comes last, so that its presence in the cache means that the download ended."""
-    return [name for name in _COMPANIONS if name in held] + [name for name in _VOCABULARIES if name in held][:1]
+    settings = [name for name in held if name in _COMPANIONS or name.startswith(f"{NAMED_TEMPLATES}/")]
+    return settings + [name for name in _VOCABULARIES if name in held][:1]
 
 
 def _files_in(folder: Path) -> list[Path]:
