@@ -54,7 +54,7 @@ def find_corpus(job_config: JobConfig, section: Section, revisions: Mapping[str,
 
 def hub_repositories(job_config: JobConfig) -> list[str]:
     """The data sets on the Hub that a job reads."""
-    sections = [job_config.training, *([job_config.validation] if job_config.validation.enable else [])]
+    sections: list[Any] = [job_config.training, *([job_config.validation] if job_config.validation.enable else [])]
     return sorted({settings.dataset.partition(":")[0] for settings in sections if _is_on_hub(settings)})
 
 
