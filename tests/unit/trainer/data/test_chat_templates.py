@@ -22,6 +22,10 @@ CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "sky", "argume
 WITH_CALL = [*turns("q"), CALL, {"role": "tool", "content": "wet"}, {"role": "assistant", "content": "a"}]
 
 
+COUNTS_LETTERS = "{{ messages[0].content | length }}"
+ENDS_WITH_EOS = TEMPLATES["headers"] + "{% if not add_generation_prompt %}</s>{% endif %}"
+
+
 def shown(style, record):
     save_tokenizer("model", TEMPLATES.get(style, style))
     return first_rows(chat_job(write_records([record])))[0]
@@ -65,6 +69,17 @@ def test_ids_and_labels_of_one_exchange(style):
         ),
         ("next role", WITH_CALL, "<user>q<bot>{sky()<result>}wet<bot>{a<user>}"),
         ("prose", turns("q", "A: a", "r", "b"), "U: q\nA:{ A: a}\nU: r\nA:{ b</s>}"),
+        (COUNTS_LETTERS + TEMPLATES["brackets"], turns("q", "a", "r", "b"), "1<s>[q]{ a</s>}[r]{ b</s>}"),
+        (
+            TEMPLATES["headers"].replace("if add_generation_prompt", "if true"),
+            turns("q", "a", "r"),
+            "<open>user\nq<close>\n<open>assistant\n{a<close>}\n<open>user\nr<close>\n<open>assistant\n",
+        ),
+        (
+            "next role",
+            [*WITH_CALL[:2], {"role": "tool", "content": [{"url": "u", "text": "t"}]}],
+            '<user>q<bot>{sky()<result>}[{"url": "u", "text": "t"}]',
+        ),
         ("brackets", turns("q", "a", "no answer"), "<s>[q]{ a</s>}[no answer]"),
         ("brackets", turns("q", "a</s>"), "<s>[q]{ a</s>}"),
         ("brackets", turns("", "a", "r", "b"), "<s>[]{ a</s>}[r]{ b</s>}"),
@@ -136,6 +151,8 @@ def test_only_the_completion_is_trained_and_no_marker_comes_twice(style, prompt,
             "leaves out the reasoning",
         ),
         ("reasoning", {"messages": [*turns("q", "a"), {"role": "assistant", "content": "b"}]}, "Join answers"),
+        (COUNTS_LETTERS + TEMPLATES["reasoning"], {"messages": turns("q", "a", "r", "b")[:3]}, "cannot be told"),
+        (COUNTS_LETTERS + ENDS_WITH_EOS, {"messages": turns("q", "a", "r", "b")}, "cannot be told"),
     ],
 )
 def test_what_a_template_cannot_render_is_refused_and_not_dropped(style, record, cause):

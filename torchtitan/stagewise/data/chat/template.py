@@ -103,8 +103,8 @@ class ChatTemplate:
             span = self._find_turn(whole, prompt, answered, index, messages)
             if span is None:
                 raise ConfigError(
-                    f"{conversation.place}: the chat template renders the messages before an answer in two ways, so "
-                    f"the answer cannot be told from them. Join answers that follow each other. {REMEDY}"
+                    f"{conversation.place}: the chat template renders a turn differently once others follow, and "
+                    f"an answer cannot be told from its context. Join answers that follow each other. {REMEDY}"
                 )
             spans.append((len(_MARK.sub("", whole[: span[0]])), len(_MARK.sub("", whole[: span[1]]))))
         _require_calls_and_reasoning(conversation, text, spans)
@@ -136,11 +136,12 @@ class ChatTemplate:
             # Some templates end a turn only with the next role's token, which the model then has to generate.
             if not self._closing_tokens(answered[start:]) and (next_role := self._special.match(rest, end)):
                 end = next_role.end()
-        else:
-            if following:  # The first half of that message is in front of its mark.
-                content = messages[int(following[1])]["content"].strip()
-                rest = rest.removesuffix(content[: len(content) // 2])
+        elif following and messages[index + 1]["role"] != "assistant":
+            content = messages[int(following[1])]["content"].strip()
+            rest = rest.removesuffix(content[: len(content) // 2])  # That much of it is in front of its mark.
             end = self._end_of_last_closing_token(rest, start, answered)
+        else:
+            return None
         return offset + start, offset + max(start, end)
 
     def _end_of_last_closing_token(self, text: str, start: int, answered: str) -> int:

@@ -16,6 +16,7 @@ Message = dict[str, Any]
 SETTINGS_COLUMNS = ("system", "tools", "chat_template_kwargs")
 """What a record may hold besides its messages."""
 
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
@@ -155,7 +156,10 @@ def _text(content: Any, place: str) -> str:
 def _is_parts(content: object) -> bool:
     if not isinstance(content, list) or not content:
         return False
-    return all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
+    for part in content:
+        if not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)):
+            return False
+    return True
 
 
 def _unpacked(value: object, what: str, place: str) -> Any:
