@@ -1,5 +1,6 @@
 """Deciding what each stage holds, and on which rank it runs."""
 
+import logging
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Literal, NamedTuple
@@ -13,6 +14,8 @@ from stagewise.pipeline.layout import Layout, Stage
 from stagewise.pipeline.ordering import ForwardOrder
 from stagewise.pipeline.ownership import describe, named_state
 from stagewise.pipeline.units import Unit, find_units, is_norm
+
+logger = logging.getLogger("stagewise")
 
 Placement = Literal["loop", "v"]
 """How stages are dealt to ranks: ``"loop"`` as 0, 1, 0, 1, and ``"v"`` as 0, 1, 1, 0."""
@@ -125,9 +128,25 @@ def _balanced(model: nn.Module, num_stages: int, anything_crosses: bool = False)
             "modules=[[...], ...], where a stage may hold only the embedding or only the head."
         )
     if len(inseparable := order.merge_uncuttable(groups, anything_crosses)) >= num_stages:
+        if not anything_crosses:
+            _warn_if_lopsided(model, inseparable, order.merge_uncuttable(groups, True), num_stages)
         groups = inseparable
     runs = balance([_count_parameters(model, group) for group in groups], num_stages)
     return [[name for position in run for name in groups[position]] for run in runs]
+
+
+def _warn_if_lopsided(model: nn.Module, groups: list[list[str]], finer: list[list[str]], num_stages: int) -> None:
+    def largest_stage(groups: list[list[str]]) -> int:
+        sizes = [_count_parameters(model, group) for group in groups]
+        return max(sum(sizes[run.start : run.stop]) for run in balance(sizes, num_stages))
+
+    if len(finer) > len(groups) and (ratio := largest_stage(groups) / largest_stage(finer)) > 1.25:
+        logger.warning(
+            "The forward of %s carries values that split_model cannot send, so its largest stage is %.1f times as "
+            "large as it need be. A stagewise.Pipeline that is given no layout can cut it evenly.",
+            type(model).__name__,
+            ratio,
+        )
 
 
 def _around_layers(model: nn.Module, units: Sequence[Unit]) -> list[list[str]]:

@@ -25,6 +25,8 @@ _COMPUTING = ("F", "B", "I", "W")
 
 
 class Action(NamedTuple):
+    """One pass of one microbatch through one stage."""
+
     kind: Literal["F", "B", "I", "W"]
     """A forward; a whole backward; or its two halves, for the inputs and for the weights."""
     stage: int

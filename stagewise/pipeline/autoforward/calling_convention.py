@@ -21,6 +21,8 @@ class Convention:
     input_name: str | None
     required: tuple[str, ...]
     has_cache: bool
+    names: tuple[str, ...]
+    """All the arguments that it names."""
 
     @classmethod
     def of(cls, forward: Callable[..., Any]) -> "Convention":
@@ -32,7 +34,7 @@ class Convention:
         first = next(iter(parameters.values()), None)
         input_name = first.name if first is not None and first in named else None
         required = tuple(p.name for p in named if p.default is p.empty and p.name != input_name)
-        return cls(input_name, required, _has_cache(forward))
+        return cls(input_name, required, _has_cache(forward), tuple(p.name for p in named))
 
     def keywords(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords to call the forward with. A key-value cache is of no use to a schedule, and is left off."""

@@ -58,7 +58,7 @@ class Run:
 
     @property
     def is_replaying(self) -> bool:
-        return self.position < len(self.tape.events)
+        return self.position < len(self.tape.events) and not self.is_over
 
     @property
     def is_recording(self) -> bool:
@@ -81,7 +81,7 @@ class Run:
 
     def operate(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, values: list[Value]) -> Any:
         roots = {_ARGUMENTS: [args, dict(kwargs)]}
-        if not self.is_over and self.is_replaying:
+        if self.is_replaying:
             return self._replay(name, roots)
         if self.is_recording and any(value.stage > self.stage for value in values):
             self._leave()
@@ -166,7 +166,7 @@ class Run:
             yield
         finally:
             self.is_over = True
-            self._data, self._overlapping, self.position = {}, [], len(self.tape.events)
+            self._data, self._overlapping = {}, []
             self._leave, self._closed = _over, ()
 
     def _compute(self, label: str, function: Callable[..., Any], roots: Roots) -> Any:

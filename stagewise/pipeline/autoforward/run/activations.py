@@ -1,10 +1,13 @@
-"""What one stage sends to the next: the tensors that cross a boundary, and the shape of the model's input.
+"""What one stage sends to the next: the tensors that cross a boundary, and two facts about the call.
 
-A later stage runs the forward from the top, so it needs that shape. It can usually read it off the activation
-(batch and length). When it cannot, the sender adds a tensor of no elements whose shape says it.
+A later stage runs the forward from the top, so it needs the input's shape, and the keywords that the stage before it
+had. It can usually read the shape off the activation (batch and length). When it cannot, or when there are keywords,
+the sender adds two tensors of no elements, whose shapes say both.
 """
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -13,31 +16,70 @@ from stagewise.pipeline.autoforward.trace.boundaries import Boundary
 
 Shape = tuple[int, ...]
 
+_NAMED_BITS, _BITS = 32, 60  # The size of a dimension is a signed number of 64 bits.
+
+
+def keyword_bits(keywords: Mapping[str, Any], names: Sequence[str]) -> int:
+    """A bit for each keyword that is given. Those that the forward does not name get theirs by a hash."""
+    bits = 0
+    for keyword, value in keywords.items():
+        if value is not None and keyword in names[:_NAMED_BITS]:
+            bits |= 1 << names.index(keyword)
+        elif value is not None:
+            bits |= 1 << _NAMED_BITS + zlib.crc32(keyword.encode()) % (_BITS - _NAMED_BITS)
+    return bits
+
+
+def check_keywords(earlier: int, own: int, names: Sequence[str]) -> None:
+    if lacking := earlier & ~own:
+        named = [repr(name) for bit, name in enumerate(names[:_NAMED_BITS]) if lacking >> bit & 1]
+        raise Unsplittable(
+            f"the stage before it was given {' and '.join(named) or 'a keyword'}, and this one was not; pass every "
+            "keyword on every rank, or use stagewise.Pipeline, which does"
+        )
+
 
 def pack(
-    boundary: Boundary, crossing: Sequence[torch.Tensor], example: torch.Tensor | None, input_shape: Shape | None
+    boundary: Boundary,
+    crossing: Sequence[torch.Tensor],
+    example: torch.Tensor | None,
+    input_shape: Shape | None,
+    keywords: int,
 ) -> torch.Tensor | tuple[torch.Tensor, ...]:
     sent = [tensor.contiguous() for tensor in crossing]
-    if example is not None and input_shape is not None and _implied_shape(boundary, sent[0], example) != input_shape:
-        sent.append(sent[0].new_empty((*input_shape, 0), dtype=torch.uint8))
+    is_implied = example is None or input_shape is None or _implied_shape(boundary, sent[0], example) == input_shape
+    if keywords or not is_implied:
+        # torch 2.11 expects a gradient for all that a stage sends, so these are cut from a tensor that has one.
+        nothing = _first_differentiable(sent).flatten()[:0]
+        sent += [nothing.reshape(*input_shape or (), 0).clone(), nothing.reshape(keywords, 0).clone()]
     return sent[0] if len(sent) == 1 else tuple(sent)
 
 
 def unpack(
     boundary: Boundary, received: Sequence[torch.Tensor], example: torch.Tensor | None
-) -> tuple[Sequence[torch.Tensor], Shape | None]:
+) -> tuple[Sequence[torch.Tensor], Shape | None, int]:
+    """The tensors that cross, the input's shape, and the keywords' bits."""
     if len(received) == 1 and isinstance(received[0], tuple):
         received = received[0]
     count = len(boundary.slots)
-    has_shape = len(received) == count + 1 and received[-1].numel() == 0
-    if len(received) != count + has_shape or not all(isinstance(tensor, torch.Tensor) for tensor in received):
+    are_tensors = all(isinstance(tensor, torch.Tensor) for tensor in received)
+    has_facts = are_tensors and len(received) == count + 2 and not any(tensor.numel() for tensor in received[count:])
+    if not are_tensors or (len(received) != count and not has_facts):
         raise Unsplittable(
             f"it was given {len(received)} positional arguments, where the stage before it returns {count}; "
             "pass any others by keyword"
         )
-    if has_shape:
-        return received[:count], tuple(received[-1].shape[:-1])
-    return received, None if example is None else _implied_shape(boundary, received[0], example)
+    if not has_facts:
+        return received, None if example is None else _implied_shape(boundary, received[0], example), 0
+    *crossing, shape, keywords = received
+    if shape.requires_grad:
+        carrier = _first_differentiable(crossing)
+        crossing = [each + (shape.sum() + keywords.sum()) if each is carrier else each for each in crossing]
+    return crossing, tuple(shape.shape[:-1]), len(keywords)
+
+
+def _first_differentiable(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), tensors[0])
 
 
 def _implied_shape(boundary: Boundary, activation: torch.Tensor, example: torch.Tensor) -> Shape:

@@ -26,7 +26,7 @@ from stagewise.pipeline.autoforward.placeholder import (
     with_received,
 )
 from stagewise.pipeline.autoforward.proxies import Proxies
-from stagewise.pipeline.autoforward.run.activations import Shape, pack, unpack
+from stagewise.pipeline.autoforward.run.activations import Shape, check_keywords, keyword_bits, pack, unpack
 from stagewise.pipeline.autoforward.run.skipping import NeedsOwnPlaceholders, SkippedCalls, find_repeats
 from stagewise.pipeline.autoforward.slots import Argument, Entry, Variable, dicts_in, entries_of, slots, variable_slots
 from stagewise.pipeline.autoforward.trace.boundaries import Boundary, Side
@@ -64,7 +64,9 @@ class StageForward:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             keywords = self._convention.keywords(kwargs)
-            run, first = self._begin(args, kwargs) if self.entry is None else self._resume(self.entry, args)
+            given = {name: value for name, value in kwargs.items() if name != self._convention.input_name}
+            bits = keyword_bits(given, self._convention.names)
+            run, first = self._begin(args, kwargs) if self.entry is None else self._resume(self.entry, args, bits)
             try:
                 with self._proxies.installed(self.part, run):
                     forward = self._own_forward or type(self.part).forward.__get__(self.part)
@@ -72,7 +74,7 @@ class StageForward:
                         result = forward(first, **keywords)
                     return run.finish(as_tensors(result))
             except _Leave as leave:
-                return pack(leave.boundary, leave.crossing, self.plan.example, run.input_shape)
+                return pack(leave.boundary, leave.crossing, self.plan.example, run.input_shape, bits)
         except NeedsOwnPlaceholders:
             self.repeats = {}
             return self._run(args, kwargs)
@@ -91,8 +93,9 @@ class StageForward:
         shape, device = (tuple(tensors[0].shape), tensors[0].device) if tensors else (None, torch.device("cpu"))
         return _Run(self, device, shape, None), given[0]
 
-    def _resume(self, boundary: Boundary, args: tuple[Any, ...]) -> tuple["_Run", Any]:
-        received, shape = unpack(boundary, args, self.plan.example)
+    def _resume(self, boundary: Boundary, args: tuple[Any, ...], keywords: int) -> tuple["_Run", Any]:
+        received, shape, earlier_keywords = unpack(boundary, args, self.plan.example)
+        check_keywords(earlier_keywords, keywords, self._convention.names)
         run = _Run(self, received[0].device, shape, received)
         if self.plan.example is None or shape is None:
             return run, Placeholder.of(run, "the input", None)

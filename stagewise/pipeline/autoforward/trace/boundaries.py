@@ -101,6 +101,7 @@ def _boundary_between(trace: Trace, before: int, after: int, stage: int, stage_o
         (after, "inputs", call.inputs),
         (before, "outputs", trace.events[before].outputs),
         (after, "inputs", {**call.inputs, **_sliced_for(trace, call)}),
+        (after, "inputs", {**call.inputs, **_sliced_for(trace, call), **_running_sums(trace, call)}),
     ]
     reasons = []
     for time, side, offered in attempts:
@@ -116,6 +117,12 @@ def _sliced_for(trace: Trace, call: Event) -> dict[Slot, int]:
     makers = [trace.events[born] for index in call.inputs.values() if (born := trace.values[index].born) >= 0]
     sources = {index for maker in makers if maker.module is None for index in maker.uses}
     return {slot: index for slot, index in call.variables.items() if index in sources - set(call.inputs.values())}
+
+
+def _running_sums(trace: Trace, call: Event) -> dict[Slot, int]:
+    """The variables that hold one number, as after ``aux = aux + a``."""
+    metas = {slot: trace.values[index].meta for slot, index in call.variables.items()}
+    return {slot: call.variables[slot] for slot, meta in metas.items() if meta is not None and meta.ndim == 0}
 
 
 def _boundary_at(

@@ -105,5 +105,6 @@ def refusal(what: str, reason: Unsplittable) -> LayoutError:
         else "Move the boundary with plan_stages(modules=...)"
     )
     return LayoutError(
-        f"{what}: {reason}.\n{remedy}, or pass forward=callable(part, stage, *inputs):\n\n{_HOW_TO_WRITE_ONE}"
+        f"{what}: {reason}.\n{remedy}, use stagewise.Pipeline, whose stages can send each other any value, or pass "
+        f"forward=callable(part, stage, *inputs):\n\n{_HOW_TO_WRITE_ONE}"
     )

@@ -1,0 +1,1 @@
+from tests.unit.pipeline.conftest import one_thread  # noqa: F401
