@@ -1,25 +1,21 @@
-import stagewise
-import torch
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+"""Fine-tunes SmolLM2, and resumes if it is run again: torchrun --nproc-per-node 2 finetune_pretrained.py"""
 
-torch.distributed.init_process_group()  # torchrun --nproc-per-node 2 finetune_pretrained.py
-source, rank = "HuggingFaceTB/SmolLM2-135M-Instruct", torch.distributed.get_rank()
-with torch.device("meta"):  # No rank ever holds the whole model.
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source), dtype=torch.float32)
-(part,) = stagewise.split_model(model, layout := stagewise.plan_stages(model, pp_degree=2), rank)
-stagewise.materialize(part, device := torch.device(f"cuda:{rank}" if torch.cuda.is_available() else "cpu"))
-stagewise.load_pretrained(source, model=part, layout=layout)
-optimizer, ties = torch.optim.AdamW(part.parameters(), lr=1e-4), stagewise.TiedWeights(part, layout)
-schedule = Schedule1F1B(PipelineStage(part, rank, 2, device), 2, lambda y, t: part.loss_function(y, t, y.shape[-1]))
+import torch
+from transformers import AutoTokenizer
+
+from stagewise import Checkpointer, Pipeline
+
+source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pipe = Pipeline.from_pretrained(source)
+optimizer = torch.optim.AdamW(pipe.parameters(), lr=1e-4)
 tokens = AutoTokenizer.from_pretrained(source)(["Stages keep their names."] * 2, return_tensors="pt").input_ids
-with stagewise.Checkpointer("outputs/steps", model=part, optimizer=optimizer, layout=layout, keep=2) as checkpoints:
-    done = resumed.step if (resumed := checkpoints.resume()) else 0
+
+with Checkpointer("outputs/steps", model=pipe, optimizer=optimizer, keep=2) as checkpoints:
+    resumed = checkpoints.resume()
+    done = resumed.step if resumed else 0
     for _ in range(3):
-        schedule.step(tokens.to(device)) if rank == 0 else schedule.step(target=tokens.to(device))
-        ties.sum_gradients()
+        pipe.forward_backward(input_ids=tokens, labels=tokens)
         optimizer.step()
         optimizer.zero_grad()
     checkpoints.save(done + 3)
-stagewise.save_pretrained("outputs/model", model=part, layout=layout)
-torch.distributed.destroy_process_group()
+pipe.save_pretrained("outputs/model")

@@ -39,7 +39,8 @@ library() {
     "$work/env/bin/stagewise" verify outputs/steps
     cp -r "$root/tests" "$root/scripts" "$root/docs" "$root/examples" "$root/pyproject.toml" .
     python -m pytest --quiet --numprocesses 2 --dist loadfile \
-        tests/unit/{checkpoint,reliability,pipeline,huggingface,tools} tests/integration/checkpoint \
+        tests/unit/{checkpoint,reliability,pipeline,training,huggingface,tools} \
+        tests/integration/{checkpoint,stepping} tests/integration/pipeline/test_training.py \
         --ignore tests/integration/checkpoint/test_planning_benchmark.py
 }
 

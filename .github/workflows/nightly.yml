@@ -22,6 +22,14 @@ jobs:
       - uses: ./.github/actions/setup
       - run: scripts/integration.sh | tee -a "$GITHUB_STEP_SUMMARY"
 
+  random-steps:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: STAGEWISE_CASES=500 scripts/test.sh tests/integration/stepping/test_promise.py
+
   random-kills:
     runs-on: ubuntu-latest
     timeout-minutes: 60

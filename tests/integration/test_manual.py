@@ -68,7 +68,8 @@ def test_a_pages_commands_run_as_written(page, expected, tmp_path):
 
 
 def test_the_readmes_loop_is_the_example_that_its_own_test_runs():
-    example = (jobs.ROOT / "examples" / "finetune_pretrained.py").read_text()
+    example = (jobs.ROOT / "examples" / "own_loop.py").read_text()
+    assert len(example.splitlines()) <= 15 and "rank" not in example
     assert f"```python\n{example}```" in PAGES[0].read_text()
 
 

@@ -25,4 +25,4 @@ def test_the_example_trains_saves_and_resumes_past_a_save_that_was_killed(tmp_pa
 
 
 def test_the_manual_shows_the_example_as_it_is():
-    assert EXAMPLE.read_text() in (ROOT / "docs" / "splitting.md").read_text()
+    assert EXAMPLE.read_text() in (ROOT / "docs" / "pipeline.md").read_text()

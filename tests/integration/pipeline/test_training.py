@@ -27,6 +27,8 @@ def build(name):
         return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     if name == "sharing":
         return PerLayerInputs()
+    if name == "masked":
+        return from_transformers("llama")
     if name in ("pooled", "padded"):
         return Pooled() if name == "pooled" else PaddingFromTokens(tied=True)
     return from_transformers(name, tie_word_embeddings=name != "llama")
@@ -66,12 +68,13 @@ def train_both_ways(name, schedule_name, steps, folder=None):
     for step in range(steps):
         inputs, targets = tokens(MICROBATCHES, 6, seed=step), tokens(MICROBATCHES, 6, seed=100 + step)
         expected, losses = [], []
-        for x, y in zip(inputs.chunk(MICROBATCHES), targets.chunk(MICROBATCHES), strict=True):
-            output = whole(x)
+        keywords = {"attention_mask": (inputs % 4 > 0).long()} if name == "masked" else {}
+        for row, (x, y) in enumerate(zip(inputs.chunk(MICROBATCHES), targets.chunk(MICROBATCHES), strict=True)):
+            output = whole(x, **{key: value[row : row + 1] for key, value in keywords.items()})
             expected.append(loss_fn(getattr(output, "logits", output), y))
             (expected[-1] / MICROBATCHES).backward()
         first, last = (layout.stages[end].rank == dist.get_rank() for end in (0, -1))
-        schedule.step(*[inputs] * first, target=targets if last else None, losses=losses)
+        schedule.step(*[inputs] * first, target=targets if last else None, losses=losses, **keywords)
         ties.sum_gradients()
         norm, expected_norm = ties.clip_grad_norm_(0.5), torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.5)
         assert len(losses) == MICROBATCHES * last
@@ -99,7 +102,7 @@ def assert_close(errors_by_rank):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("name", ["qwen3", "gpt2", "pooled", "padded"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "pooled", "padded", "masked"])
 def test_every_schedule_trains_as_the_unsplit_model_does(ranks, name, schedule):
     assert_close(ranks(2).run(train_both_ways, name, schedule, 2))
 

@@ -90,7 +90,7 @@ def test_an_attribute_that_a_layer_assigns_and_a_later_stage_uses_is_refused_at_
             split_model(model, layout, rank)
 
 
-def test_a_running_sum_of_the_layers_attributes_is_refused_at_the_split():
+def test_a_running_sum_of_the_layers_attributes_crosses():
     def forward(self, tokens):
         x, total = self.embed(tokens), 0
         for block in self.blocks:
@@ -98,8 +98,8 @@ def test_a_running_sum_of_the_layers_attributes_is_refused_at_the_split():
             total = total + block.aux
         return self.head(self.norm(x)) + total
 
-    with pytest.raises(LayoutError, match=r"'blocks\.0\.aux' is used after stage 0"):
-        parts_of(build(forward, assign, aux=float))
+    model = build(forward, assign, aux=float)
+    assert_stages_match(model, plan_stages(model, 2, modules=HALVES), tokens())
 
 
 @pytest.mark.parametrize(("leave", "read"), [(assign, lambda block: block.aux), (append, lambda b: sum(b.notes))])
