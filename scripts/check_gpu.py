@@ -209,6 +209,29 @@ class HostCopies(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def check_pipeline(device: torch.device, folder: Path, megabytes: float) -> str:
+    """Four stages in this process, with the proof, a tie and dropout. The oracle is the same model in one stage."""
+    torch.manual_seed(0)
+    model, inputs, gradients = Model(64), torch.randn(5, 64), []
+    model.layers[-1].weight = model.layers[0].weight
+    for schedule, stages in (("1F1B", 1), ("InterleavedZeroBubble", 4)):
+        pipe = stagewise.Pipeline(
+            copy.deepcopy(model),
+            layout=stagewise.plan_stages(model, 1, num_stages=stages),
+            schedule=schedule,
+            microbatches=3,
+            loss=lambda output, microbatch: output.square().mean(),
+        )
+        torch.manual_seed(1)
+        pipe.forward_backward(x=inputs)
+        pipe.clip_grad_norm_(0.1)
+        gradients.append({name: weight.grad for name, weight in pipe.named_parameters()})
+    for name, expected in gradients[0].items():
+        if not torch.allclose(gradients[1][name], expected, rtol=0, atol=1e-5 * float(expected.abs().max())):
+            raise CheckError(f"the gradient of {name} differs between one stage and four")
+    return f"{len(gradients[0])} gradients on {pipe.device} agree"
+
+
 def resident_bytes() -> int:
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -299,6 +322,7 @@ CHECKS = {
     "saves while kernels run": check_saves_while_kernels_run,
     "resume": check_resume,
     "stages": check_stages,
+    "pipeline": check_pipeline,
     "memory": check_memory,
     "stall": measure_stall,
 }

@@ -160,8 +160,7 @@ def _saved_tensor_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def finish_fsdp_backward(root: Any) -> None:
-    """Reduce the gradients that FSDP has held back, and shard the weights again, as a backward's end would."""
-    state = root._get_fsdp_state()
-    state._lazy_init()
-    state._root_post_backward_final_callback()
+def forget_failed_step(root: Any) -> None:
+    """Have FSDP drop what it has accumulated in another dtype, and what it was in the midst of. Torch 2.11 cannot."""
+    if hasattr(root, "reset_iter_state") and root._get_fsdp_state()._is_root:
+        root.reset_iter_state()

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -86,7 +87,7 @@ class TiedWeights:
         spare = set(duplicates)
         counted = [parameter for parameter in parameters if parameter not in spare]
         if not counted:  # A stage with only a tied head still takes part in the sum over stages.
-            counted = [nn.Parameter(torch.zeros(1, device=duplicates[0].device if duplicates else None))]
+            counted = [nn.Parameter(torch.zeros(1, device=self._device_for_sums()))]
             counted[0].grad = torch.zeros_like(counted[0])
         norm = clip(counted, max_norm)
         nn.utils.clip_grads_with_norm_(duplicates, max_norm, norm)
@@ -98,7 +99,7 @@ class TiedWeights:
         parameters = dict.fromkeys(parameter for part in self._parts for parameter in part.parameters())
         gradients = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
         spare = set(self.duplicates())
-        squares = torch.zeros((), device=next((parameter.device for parameter in parameters), None))
+        squares = torch.zeros((), device=self._device_for_sums())
         squares += _sum_of_squares([gradient for parameter, gradient in gradients.items() if parameter not in spare])
         if not self._alone:
             dist.all_reduce(squares, group=self._group)
@@ -107,6 +108,11 @@ class TiedWeights:
             scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
             multiply_each_([_plain(gradient, alike=True) for gradient in gradients.values()], scale)
         return norm
+
+    def _device_for_sums(self) -> torch.device | None:
+        """That of the stage's tensors, even if it has no parameter: NCCL takes no tensor from the host."""
+        tensors = (tensor for part in self._parts for tensor in chain(part.parameters(), part.buffers()))
+        return next((tensor.device for tensor in tensors), torch.accelerator.current_accelerator(check_available=True))
 
     def _copies(self) -> list[tuple[list[int], list[torch.Tensor]]]:
         """For each tie of this rank: the ranks that hold it, and this rank's distinct tensors, first name first."""

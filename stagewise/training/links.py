@@ -5,6 +5,7 @@ import pickle
 import queue
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,12 @@ from torch.distributed.tensor import DTensor
 
 from stagewise._torch import is_pending_collective, timeout_of_job
 from stagewise.checkpoint.collectives import lost_contact_as_error
+from stagewise.errors import LostRankError
 from stagewise.pipeline.autoforward.replay.tape import dumps, loads
 from stagewise.training.ranks import Ranks
 
 _LENGTH_TAG, _HEADER_TAG, _FIRST_TENSOR_TAG = range(3)
+_FOREVER = timedelta(days=20)
 
 
 class Message(NamedTuple):
@@ -101,20 +104,28 @@ class Links:
                     with lock:
                         sending.append((dist.isend(tensor, group=group, group_dst=peer, tag=tag), tensor))
 
-    def receive(self, key: Hashable) -> Message:
+    def receive(self, peer: int, key: Hashable) -> Message:
         """One of the messages that ``receiving`` expects, or one from a stage on this rank."""
         while key not in self._arrived:
-            arrival = self._inbox.get()
+            try:
+                arrival = self._inbox.get(timeout=timeout_of_job().total_seconds())
+            except queue.Empty:
+                ranks = self._ranks
+                raise LostRankError(
+                    f"rank {int(ranks.grid[ranks.dp_rank, ranks.tp_rank, peer])} has sent nothing for "
+                    f"{timeout_of_job().total_seconds():.0f} s, the process group's timeout: it is stuck, or waits for "
+                    "a rank that is. Committed checkpoints are intact; launch again to resume."
+                ) from None
             if isinstance(arrival, BaseException):
                 raise arrival
             self._arrived[arrival[0]] = arrival[1]
         return self._arrived.pop(key)
 
-    def read(self, peer: int) -> tuple[Hashable, Message]:
+    def read(self, peer: int, timeout: timedelta | None = None) -> tuple[Hashable, Message]:
         """Wait for the next message of ``peer``, outside ``receiving``."""
         length = torch.zeros(1, dtype=torch.int64, device="cpu")
         with lost_contact_as_error():
-            _wait(dist.irecv(length, group=self._ranks.control, group_src=peer, tag=_LENGTH_TAG), length)
+            _wait(dist.irecv(length, group=self._ranks.control, group_src=peer, tag=_LENGTH_TAG), length, timeout)
             header = torch.empty(int(length), dtype=torch.uint8, device="cpu")
             _wait(dist.irecv(header, group=self._ranks.control, group_src=peer, tag=_HEADER_TAG), header)
         key, message, described = pickle.loads(header.numpy().tobytes())
@@ -158,7 +169,7 @@ class Links:
             if self._ranks.device.type != "cpu":
                 torch.accelerator.set_device_index(self._ranks.device.index)
             for _ in range(count):
-                self._inbox.put(self.read(peer))
+                self._inbox.put(self.read(peer, _FOREVER))  # Time counts only while ``receive`` waits.
         except BaseException as error:
             self._inbox.put(error)
 
@@ -171,10 +182,10 @@ class Links:
         return tensor.detach().requires_grad_(description.requires_grad)
 
 
-def _wait(work: Any, tensor: torch.Tensor) -> None:
+def _wait(work: Any, tensor: torch.Tensor, timeout: timedelta | None = None) -> None:
     """On a device it only orders the streams. The header before it is what waits for a rank that is late or gone."""
     if tensor.is_cpu:
-        work.wait(timeout_of_job())
+        work.wait(timeout or timeout_of_job())
     else:
         work.wait()
 

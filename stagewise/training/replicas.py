@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from stagewise._torch import finish_fsdp_backward
-from stagewise.errors import ConfigError, LostRankError
+from stagewise._torch import forget_failed_step
+from stagewise.errors import ConfigError
 from stagewise.training.ranks import Ranks
 
 
@@ -44,7 +45,7 @@ class Replicas:
         is_given = bool(_sharded_modules(parts))
         self.is_in_lockstep = is_given or ranks.tp_degree > 1
         """Whether a forward or a backward may hold collectives, so that all replicas must make the same calls."""
-        self._owns_gradients, self._defers = not is_given, stage_count > 1 or not is_given
+        self._owns_gradients, defers = not is_given, stage_count > 1 or not is_given
         self._scalars: list[nn.Parameter] = []
         for part, its_layers in zip(parts, layers, strict=True):
             if ranks.dp_degree > 1 and not isinstance(part, FSDPModule):
@@ -53,34 +54,36 @@ class Replicas:
         for module in self._modules:  # Each microbatch is weighed by its share of all replicas' items already.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+        self._roots: list[Any] = [part for part in parts if isinstance(part, FSDPModule) and defers]
+        for root in self._roots:
+            root.empty_forward = torch.clone
+            register_fsdp_forward_method(root, "empty_forward")
 
     @contextlib.contextmanager
     def gathered(self, reduces: bool) -> Iterator[None]:
         """Around the microbatches of one call. If it fails, on every rank, its gradients are dropped."""
-        roots = [part for part in self._parts if isinstance(part, FSDPModule)] if self._defers else []
-        if not roots:
+        if not self._roots:
             yield
             return
         earlier = [parameter.grad for parameter in self._scalars]
         for parameter in self._scalars:
             parameter.grad = None
-        _set_last_backward(roots, False)
+        self._set_last_backward(False)
         self.unshard()
-        is_whole = False
+        gathered = dict.fromkeys(weight for part in self._parts for weight in part.parameters() if weight.requires_grad)
         try:
             yield
-            is_whole = True
-        except LostRankError:
-            roots = []
+        except Exception:
+            for parameter in gathered:
+                parameter.grad = None
+            if not self._ranks.world.is_disconnected:
+                self._finish(has_failed=True)
             raise
+        else:
+            if reduces:
+                self._even_out(list(gathered) if self._owns_gradients else self._scalars)
+            self._finish(has_failed=False)
         finally:
-            if is_whole and reduces:
-                self._sum_unsharded()
-            elif roots:
-                self._drop_unsharded()
-            _set_last_backward(roots, True)
-            for root in roots:
-                finish_fsdp_backward(root)
             for parameter, gradient in zip(self._scalars, earlier, strict=True):
                 if gradient is not None:
                     parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
@@ -104,13 +107,24 @@ class Replicas:
             if all(inside.issuperset(owners.get(parameter, ())) for parameter in module.parameters()):
                 fully_shard(module, mesh=mesh[dimensions], reshard_after_forward=False, ignored_params=set(scalars))
 
-    def _unsharded(self) -> list[nn.Parameter]:
-        trained = (parameter for part in self._parts for parameter in part.parameters() if parameter.requires_grad)
-        return list(dict.fromkeys(trained)) if self._owns_gradients else self._scalars
+    def _finish(self, has_failed: bool) -> None:
+        """FSDP reduces what it has held back, and shards the weights again, at the end of a backward. This is one."""
+        self._set_last_backward(True)
+        for root in self._roots:
+            if has_failed:
+                forget_failed_step(root)
+            with torch.enable_grad():
+                root.empty_forward(torch.zeros((), device=self._ranks.device, requires_grad=True)).backward()
 
-    def _sum_unsharded(self) -> None:
+    def _set_last_backward(self, is_last: bool) -> None:
+        for root in self._roots:
+            root.set_is_last_backward(is_last)
+            root.set_reshard_after_backward(is_last)
+            root.set_requires_gradient_sync(is_last)
+
+    def _even_out(self, parameters: Sequence[nn.Parameter]) -> None:
         """FSDP reduces the gradients that exist, and needs those to be the same on all replicas."""
-        parameters, mesh = self._unsharded(), self._ranks.mesh
+        mesh = self._ranks.mesh
         if not parameters or mesh is None:
             return
         groups = [mesh.get_group(name) for name in self._ranks.data_dimensions]
@@ -123,17 +137,6 @@ class Replicas:
             for group in groups if is_used and parameter.ndim == 0 else ():
                 dist.all_reduce(parameter.grad, group=group)
 
-    def _drop_unsharded(self) -> None:
-        for parameter in self._unsharded():
-            parameter.grad = None
-
 
 def _sharded_modules(parts: Sequence[nn.Module]) -> list[FSDPModule]:
     return [module for part in parts for module in part.modules() if isinstance(module, FSDPModule)]
-
-
-def _set_last_backward(roots: Sequence[FSDPModule], is_last: bool) -> None:
-    for root in roots:
-        root.set_is_last_backward(is_last)
-        root.set_reshard_after_backward(is_last)
-        root.set_requires_gradient_sync(is_last)

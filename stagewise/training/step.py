@@ -67,8 +67,8 @@ class Step:
         kind, stage, microbatch = action
         direction = 1 if kind == "F" else -1
         received = Message()
-        if self._source(action) is not None:
-            received = self._links.receive((direction, stage, microbatch))
+        if (source := self._source(action)) is not None:
+            received = self._links.receive(self._rank_of[source], (direction, stage, microbatch))
         self._has_failed |= received.is_failure
         sent = _FAILURE
         try:

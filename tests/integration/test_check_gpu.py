@@ -23,7 +23,7 @@ def test_without_a_gpu_it_says_so_and_fails():
 
 def test_every_check_passes_on_the_cpu(tmp_path):
     done = run("--device", "cpu", "--megabytes", "2", "--folder", tmp_path)
-    assert done.returncode == 0 and "6 passed, 0 failed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "7 passed, 0 failed" in done.stdout, done.stdout + done.stderr
     assert not list(tmp_path.iterdir())
 
 

@@ -4,6 +4,8 @@ import copy
 import gc
 import os
 import random
+import time
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -245,6 +247,21 @@ def lose_the_last_stage():
 def test_a_rank_that_dies_in_a_step_is_an_error_on_the_others(ranks):
     outcomes = ranks(3).outcomes(lose_the_last_stage, timeout=60)
     assert [type(outcome) for outcome in outcomes] == [LostRankError, LostRankError, RankDied]
+
+
+def freeze_the_first_stage():
+    pipe = Pipeline(tiny(), prove=False)
+    if dist.get_rank() == 0:
+        pipe.parts[0].model.embed_tokens.register_forward_hook(lambda *_: time.sleep(3))
+    else:
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    pipe.forward_backward(**padded([7]))
+
+
+def test_a_rank_that_sends_nothing_within_the_jobs_timeout_is_named(ranks):
+    first, second = ranks(2).outcomes(freeze_the_first_stage)
+    ranks(2).close()
+    assert isinstance(first, LostRankError) and "rank 0 has sent nothing for 1 s" in str(second)
 
 
 def call_differently():

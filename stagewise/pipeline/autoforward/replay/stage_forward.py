@@ -1,6 +1,7 @@
 """The forward of one stage of a ``Pipeline``."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -57,7 +58,7 @@ class ReplayingForward:
         code = scan_code(between)
         self.mentioned = (code.mentioned | code.strings) - MODULE_INTERNALS - {"forward"}
         self._dtypes = {name: weight.dtype for name, weight in whole.named_parameters(remove_duplicate=False)}
-        self._proxies = Proxies(whole, stage_of_unit, set(self.own), keep_constants=False)
+        self._whole = whole
         self._own_forward = vars(part).get("forward")
 
     def __call__(self, incoming: Any = None, /, *args: Any, **batch: Any) -> Any:
@@ -76,6 +77,13 @@ class ReplayingForward:
                 "with layout=plan_stages(model, pp_degree, modules=...), or write the stages' forward yourself and "
                 "pass it as forward=callable(part, stage, *inputs, **batch)."
             ) from reason
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_proxies"}
+
+    @cached_property
+    def _proxies(self) -> Proxies:
+        return Proxies(self._whole, self.stage_of_unit, set(self.own), keep_constants=False)
 
     def _run(self, incoming: Incoming, batch: dict[str, Any]) -> Any:
         tape = incoming.tape or self._new_tape()
