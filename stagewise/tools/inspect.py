@@ -12,13 +12,11 @@ from stagewise.checkpoint.format.index import Chunk, Contents, Entry, Role, Shap
 from stagewise.checkpoint.format.key_patterns import split_optimizer_key, stage_prefix, without_stage_prefix
 from stagewise.checkpoint.format.set_aside import is_set_aside
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.run.retention import Retention
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.save.transformers_record import without_assets
 from stagewise.checkpoint.storage import PathLike, Store
 from stagewise.errors import (
     CheckpointNotFoundError,
-    ConfigError,
     CorruptCheckpointError,
     OutageError,
     StorageError,
@@ -95,7 +93,7 @@ class StepRow:
     metrics: Mapping[str, float] = field(default_factory=dict)
     provenance: Mapping[str, Any] = field(default_factory=dict)
     kept_for: tuple[str, ...] = ()
-    """Why retention keeps it, by the rule that the newest step records."""
+    """Why retention keeps it, by the rules that the steps record."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +168,7 @@ def inspect_run(run: RunFolder) -> RunOverview:
     resume = newest.step if newest and newest.health == "ok" else None
     aside = [name for name in run.store.names() if re.match(r"step_[0-9]+\.", name)]
     aside += [run.step(step).name for step in marked]
-    return RunOverview(str(run.store), _with_reasons(steps), resume, sorted(aside, key=natural_key), not_steps)
+    return RunOverview(str(run.store), _with_reasons(run, steps), resume, sorted(aside, key=natural_key), not_steps)
 
 
 def _is_marked(store: Store) -> bool:
@@ -179,13 +177,9 @@ def _is_marked(store: Store) -> bool:
     return False
 
 
-def _with_reasons(rows: list[StepRow]) -> list[StepRow]:
-    committed = [row for row in rows if row.bytes is not None]
-    with contextlib.suppress(LookupError, TypeError, AttributeError, ConfigError):  # No Checkpointer recorded a rule.
-        retention = Retention.from_json(committed[-1].provenance["retention"])
-        reasons = retention.reasons({row.step: row.metrics for row in committed})
-        return [replace(row, kept_for=tuple(reasons.get(row.step, ()))) for row in rows]
-    return rows
+def _with_reasons(run: RunFolder, rows: list[StepRow]) -> list[StepRow]:
+    reasons = run.reasons_to_keep([row.step for row in rows if row.bytes is not None])
+    return [replace(row, kept_for=tuple(reasons.get(row.step, ()))) for row in rows]
 
 
 def _step_row(run: RunFolder, step: int) -> StepRow | None:

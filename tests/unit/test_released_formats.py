@@ -65,8 +65,9 @@ def test_a_run_holds_both_formats_and_falls_back_from_one_to_the_other(tmp_path,
     model = Tiny()
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.1)
     with stagewise.Checkpointer(tmp_path, model=model, optimizer=optimizer, keep=1) as checkpoints:
-        assert checkpoints.resume().format_version == 2
-        checkpoints.save(3)
+        report = checkpoints.resume()
+        assert report.format_version == 2
+        checkpoints.save(3, extra=report.extra, per_rank={"seed": 10})
     assert visible(tmp_path) == ["step-3", "step_3.damaged"]
 
 

@@ -22,6 +22,12 @@ def data_file_name(rank: int, number: int, save_id: str) -> str:
     return f"__{rank}_{number}.{save_id}.distcp"
 
 
+def rank_and_number(data_file: str) -> tuple[int, int]:
+    """What ``data_file_name`` was given."""
+    rank, number = data_file.removeprefix("__").partition(".")[0].split("_")
+    return int(rank), int(number)
+
+
 class DataFile:
     """Appends chunks to one file and says where each went."""
 

@@ -21,16 +21,15 @@ class LockedFolder:
     """Every rank has one. The coordinator's holds the lock and does the work, and the others do nothing."""
 
     def __init__(self, folder: RunFolder, retention: Retention) -> None:
-        self._folder = folder
-        self._retention = retention
+        self.folder = folder
+        self.retention = retention
         self._lock: FolderLock | None = None
         self._confirming = threading.Lock()
-        self._last_step: int | None = None
         self._has_warned = False
 
     def open(self, collectives: Collectives) -> None:
         """Lock the folder, clear what dead saves left, and show that all ranks see it. It is collective."""
-        store = self._folder.store
+        store = self.folder.store
         token = collectives.on_coordinator("locking the folder", self._lock_and_mark)
         try:
             with collectives.all_or_none("looking for the folder"):
@@ -46,12 +45,12 @@ class LockedFolder:
             lock.release()
 
     def check_metrics(self, step: int, metrics: Metrics) -> None:
-        """Warn once if ``keep_best`` cannot work, as when its metric is misspelt."""
-        best = self._retention.keep_best
+        """Warn once if the metric of ``keep_best`` may be misspelt."""
+        best = self.retention.keep_best
         if best and best.metric not in metrics and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "Step %d has no metric %r (it has: %s), so keep_best will not keep it, nor any other step without one.",
+                "Step %d has no metric %r (it has: %s). Until a step has it, the best by each other metric are kept.",
                 *(step, best.metric, ", ".join(metrics) or "none"),
             )
 
@@ -66,30 +65,19 @@ class LockedFolder:
         if not self._lock:
             return
         try:
-            if self._last_step is None or step < self._last_step:
-                self._warn_of_later_steps(step)
-            self._last_step = step
-            if self._retention.keep:
+            if self.retention.keep:
                 self.before_write()
-                self._folder.delete_expired(self._retention, step)
+                self.folder.delete_expired(self.retention, step)
         except StorageError as error:
             logger.warning("Old steps were not deleted: %s", error)
 
     def _lock_and_mark(self) -> bytes:
-        self._lock = lock_folder(self._folder.store)
-        self._folder.clear_leftovers()
-        if not self._retention.keep and (self._retention.keep_every or self._retention.keep_best):
+        self._lock = lock_folder(self.folder.store)
+        self.folder.clear_leftovers()
+        if not self.retention.keep and (self.retention.keep_every or self.retention.keep_best):
             logger.warning(
                 "keep is 0, which keeps all steps. For keep_every and keep_best to matter, set it to 1 or more."
             )
         token = uuid.uuid4().hex.encode()
-        self._folder.store.put(_PROBE_FILE, token)
+        self.folder.store.put(_PROBE_FILE, token)
         return token
-
-    def _warn_of_later_steps(self, step: int) -> None:
-        if later := self._folder.steps(after=step):
-            logger.warning(
-                "Step %d was saved, but %s also holds step %d, and the next launch would resume that. "
-                "Roll back with resume(step=...), which sets later steps aside, or use another folder.",
-                *(step, self._folder.store, later[-1]),
-            )

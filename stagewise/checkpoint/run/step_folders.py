@@ -10,8 +10,9 @@ from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.folder_names import step_name, step_number
 from stagewise.checkpoint.format.set_aside import is_set_aside
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.run.retention import Metrics, Retention
-from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.run.retention import Retention, StepRecord, plan_retention
+from stagewise.checkpoint.run.step_records import RULES_FILE, add_rules, recorded_settings, step_record
+from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
 from stagewise.errors import CorruptCheckpointError, OutageError, StagewiseError, StorageError
 from stagewise.names import printable
 
@@ -20,7 +21,7 @@ logger = logging.getLogger("stagewise")
 
 class _Committed(NamedTuple):
     save_id: str
-    metrics: Metrics
+    record: StepRecord
 
 
 class RunFolder:
@@ -77,19 +78,30 @@ class RunFolder:
             elif before and before.save_id == save_id:
                 known[step] = before
             else:
-                known[step] = _Committed(save_id, _metrics_of(store) if retention.keep_best else {})
+                with contextlib.suppress(CorruptCheckpointError):  # It takes no sound step's place, and stays.
+                    known[step] = _Committed(save_id, step_record(StoredCheckpoint(store)))
 
-        # Periodic steps pile up. One is looked at again only when it takes a place that another step could have.
+        # Milestones pile up. One is looked at again only when it takes a place that another step could have.
         seen: set[int] = set()
         while True:
-            reasons = retention.reasons({step: committed.metrics for step, committed in known.items()})
-            unsure = [step for step in earlier if step not in seen and reasons.get(step) != [retention.periodic_reason]]
+            plan = plan_retention({step: committed.record for step, committed in known.items()}, retention)
+            unsure = [step for step in earlier if step not in seen and not plan.is_only_a_milestone(step)]
             if not unsure:
                 break
             seen.update(unsure)
             self._for_each(unsure, look_at)
-        expired = sorted((step for step in reasons if not reasons[step]), reverse=True)
-        self._for_each(expired, lambda step: commit.retire(self.step(step), known[step].save_id))
+        for step, rules in plan.new_rules.items():
+            known[step] = known[step]._replace(record=add_rules(self.step(step), known[step].record, rules))
+        self._for_each(plan.expired[::-1], lambda step: self._retire(step, known[step].save_id))
+
+    def reasons_to_keep(self, steps: list[int]) -> dict[int, list[str]]:
+        """Why retention keeps each of ``steps``, under the settings that the newest records. It changes nothing."""
+        records, settings = {}, None
+        for step in steps:
+            with contextlib.suppress(StagewiseError):
+                stored = StoredCheckpoint(self.step(step))
+                records[step], settings = step_record(stored), recorded_settings(stored.contents.provenance)
+        return plan_retention(records, settings).reasons if settings else {}
 
     def newest_provenance(self) -> Mapping[str, Any]:
         """That of the newest step whose index is not damaged."""
@@ -97,6 +109,10 @@ class RunFolder:
             with contextlib.suppress(CorruptCheckpointError):
                 return StoredCheckpoint(self.step(step)).contents.provenance
         return {}
+
+    def _retire(self, step: int, save_id: str) -> None:
+        self.step(step).delete(RULES_FILE)
+        commit.retire(self.step(step), save_id)
 
     def _for_each(self, steps: list[int], clear: Callable[[int], None]) -> None:
         """Trouble with one old folder must neither stop the job nor keep the others from being cleared."""
@@ -111,20 +127,17 @@ class RunFolder:
                 logger.warning("%s was not cleared up: %s", store, error)
 
 
+def address_of(store: Store) -> str:
+    """One spelling for all the paths that lead to a folder."""
+    return str(store.path.resolve()) if isinstance(store, LocalStore) else str(store)
+
+
 def find_run(path: PathLike | Store) -> RunFolder | None:
     """The folder of steps that ``path`` is, or that it holds as a job's dump folder does."""
     store = open_store(path)
     if commit.holds_checkpoint(store):
         return None
     return next((run for run in map(RunFolder, (store, store.child("checkpoint"))) if run.step_folders()), None)
-
-
-def _metrics_of(store: Store) -> Metrics:
-    """A step with a damaged index must not take a sound one's place among the best."""
-    try:
-        return StoredCheckpoint(store).contents.metrics
-    except CorruptCheckpointError:
-        return {}
 
 
 def _may_hold_checkpoint(store: Store) -> bool:

@@ -15,6 +15,7 @@ def save_in_each_way(folder):
     for step, way in enumerate(WAYS):
         model, layout = spread(Net(step), way)
         with Checkpointer(folder, model=model, layout=layout) as run:
+            run.resume(exclude=["model"])
             run.save(step)
 
 

@@ -18,7 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stagewise import ConfigError, FolderInUseError, SaveSchedule, StagewiseError, StorageError
+from stagewise import ConfigError, FolderInUseError, NonFiniteError, SaveSchedule, StagewiseError, StorageError
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.storage import LocalStore
 from tests.integration.faults.jobs import assert_all_raised, before, hold_folder, own_stage, resume, save_steps
@@ -50,10 +50,11 @@ def train_until_the_save_fails(folder, fault):
     on_saved = fail if faulty and fault == "callback" else None
     extra = {"lock": threading.Lock()} if faulty and fault == "state" else {}
     with run.checkpointer(folder, background=True, on_saved=on_saved) as checkpointer:
-        checkpointer.save(1 + (faulty and fault == "step"), extra=extra)
         for step in range(100_000):
             dist.all_reduce(torch.ones(1))
             try:
+                if step == 0:
+                    checkpointer.save(1 + (faulty and fault == "step"), extra=extra)
                 checkpointer.raise_if_failed()
             except StagewiseError as error:
                 return step, type(error), str(error)
@@ -156,3 +157,19 @@ def test_memory_is_flat_over_100_background_saves(job, tmp_path):
         assert last[0] - first[0] < allocator_slack
         assert last[1:] == first[1:]
     assert Run(width=512).resume(tmp_path) == (200, 1)
+
+
+def diverge_on_one_rank(folder):
+    run = own_stage()
+    with run.checkpointer(folder, keep=1, background=True) as checkpointer:
+        run.save(checkpointer, 1)
+        checkpointer.require_finite()
+        run.model[str(dist.get_rank())].weight.data[0, 0] = float("nan") if dist.get_rank() else 0.0
+        with pytest.raises(NonFiniteError, match="infinity in 1"):
+            checkpointer.require_finite()
+        checkpointer.save(2)
+
+
+def test_one_ranks_diverged_weights_stop_all_ranks(ranks, tmp_path):
+    assert_all_raised(ranks(2).outcomes(diverge_on_one_rank, tmp_path), NonFiniteError, "at step 2")
+    assert ranks(2).run(resume, tmp_path) == [(1, 1)] * 2

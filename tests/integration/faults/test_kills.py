@@ -51,6 +51,7 @@ def save_and_die(folder, phase, victim, background, step):
     run, doomed, call = own_stage(), dist.get_rank() == victim, PHASES[phase][0]
     on_saved = (lambda *_: die()) if doomed and call is None else None
     with run.checkpointer(folder, keep=1, background=background, on_saved=on_saved) as checkpointer:
+        checkpointer.resume()
         if doomed and call:
             before(*call[:2], die, *call[2:])
         run.save(checkpointer, step, NEW)
@@ -106,6 +107,7 @@ def freeze_in_a_save(folder):
     run, pids = own_stage(), [None, None]
     dist.all_gather_object(pids, os.getpid())
     with run.checkpointer(folder, timeout=timedelta(seconds=3)) as checkpointer:
+        checkpointer.resume()
         if dist.get_rank() == 1:
             before(AtomicStorageWriter, "write_data", partial(signal.raise_signal, signal.SIGSTOP))
         try:

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import time
 from collections import Counter
 from unittest import mock
 
@@ -10,10 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from stagewise import Checkpointer, ConfigError, LostRankError, SaveSchedule
+from stagewise import Checkpointer, ConfigError, LostRankError, SaveSchedule, open_checkpoint
 from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.run.local_tier import tier
+from stagewise.checkpoint.run.local_tier.folder import SnapshotFolder
 from stagewise.checkpoint.run.local_tier.nodes import Nodes
+from stagewise.checkpoint.run.locked_folder import LockedFolder
 from stagewise.checkpoint.storage import LocalStore
 from tests.integration.faults.jobs import before, die
 from tests.ranks import RankDied
@@ -127,6 +131,51 @@ def test_what_replicas_on_other_nodes_hold_is_not_sent(ranks, tmp_path):
     assert sum(ranks(4).run(take_snapshot, tmp_path / "b", layers, REPLICA_PER_NODE, width)) < state_bytes / 100
     shutil.rmtree(tmp_path / "b" / "node0")
     assert ranks(4).run(resume, tmp_path / "b", layers, REPLICA_PER_NODE, width) == [(2, 2)] * 4
+
+
+def die_before_the_shared_save(folder, nodes):
+    """Two stages with two replicas each, and a weight that both stages hold."""
+    run = Run([dist.get_rank() // 2, 9])
+    before(commit, "begin", die, lambda store: not isinstance(store, SnapshotFolder))
+    with run.checkpointer(folder / "run", local_folder=folder / f"node{nodes[dist.get_rank()]}") as checkpointer:
+        run.go_to(2)
+        with mock.patch.object(LockedFolder, "before_write", lambda _: time.sleep(0.5)):  # The peers get their copies.
+            checkpointer.save(2, extra={"state": 2}, per_rank={"rank": dist.get_rank()})
+
+
+def resume_weights(folder, read_only):
+    local = folder / f"node{dist.get_rank()}"
+    model = Run([dist.get_rank(), 9]).model
+    with Checkpointer(folder / "run", model=model, local_folder=local, read_only=read_only) as checkpointer:
+        return checkpointer.resume().tier
+
+
+@pytest.mark.parametrize("nodes", [STAGE_PER_NODE, REPLICA_PER_NODE], ids=["stage per node", "replica per node"])
+def test_other_ranks_with_no_optimizer_complete_a_save_from_the_one_node_that_is_left(job, ranks, tmp_path, nodes):
+    job(4).outcomes(die_before_the_shared_save, tmp_path, nodes)
+    shutil.rmtree(tmp_path / "node0")
+    assert ranks(2).run(resume_weights, tmp_path, True) == ["local"] * 2 and not (tmp_path / "run/step-2").exists()
+    assert ranks(2).run(resume_weights, tmp_path, False) == ["local"] * 2
+    assert Run([0, 1, 9]).resume(tmp_path / "run") == (2, 2)
+    with open_checkpoint(tmp_path / "run") as checkpoint:
+        assert [checkpoint[f"per_rank.{rank}.rank"] for rank in range(4)] == [0, 1, 2, 3]
+
+
+def test_a_launch_that_lacks_some_disks_and_commits_nothing_leaves_the_others_as_they_are(ranks, tmp_path):
+    job = tmp_path, [[0], [1], [2], [3]], (0, 1, 2, 3)
+    ranks(4).run(take_snapshot, *job)
+    (tmp_path / "broken").write_text("not a folder")
+    assert ranks(4).run(fail_to_take_a_snapshot, tmp_path) == [1] * 4
+    assert ranks(4).run(resume, *job) == [(2, 2)] * 4
+
+
+def fail_to_take_a_snapshot(folder):
+    rank = dist.get_rank()
+    local = folder / ("broken" if rank in (1, 2) else f"node{rank}")
+    with Run([rank]).checkpointer(folder / "run", local_folder=local) as checkpointer:
+        step = checkpointer.resume().step
+        checkpointer.snapshot(step + 1)
+    return step
 
 
 def test_a_resume_gives_a_replaced_node_its_copies_back(ranks, tmp_path):

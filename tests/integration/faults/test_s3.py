@@ -102,6 +102,7 @@ def overwrite_and_die(url):
     before(RemoteStore, "put", die, lambda _, name, __: name == commit.MANIFEST)
     run = own_stage()
     with run.checkpointer(url) as checkpointer:
+        checkpointer.resume()
         run.save(checkpointer, 1, state=9)
 
 

@@ -123,8 +123,9 @@ def test_setting_a_step_aside_is_one_small_write_and_a_later_save_moves_it(s3, p
     assert [request.path.rpartition("/")[2] for request in changes if "step" in request.path[6:]] == [".set-aside"]
     overview = inspect_run(RunFolder(open_store(s3.url)))
     assert ([row.step for row in overview.steps], overview.set_aside) == ([1], ["step-2"])
-    Run().save_steps(s3.url, 3, 4, keep=1)
-    assert s3.folders() == ["step-2", "step-4"]
+    Run().save_steps(s3.url, 3, 4, keep=3)
+    assert s3.folders() == ["step-1", "step-2", "step-3", "step-4"]  # The marked step takes no place, and stays.
+    assert Run().resume(s3.url, 1) == (1, 1)
 
     copies = itertools.count()
     proxy.fault = lambda request: 500 if request.is_copy and next(copies) else None
@@ -133,6 +134,7 @@ def test_setting_a_step_aside_is_one_small_write_and_a_later_save_moves_it(s3, p
     proxy.fault = lambda request: None
     proxy.forget()
     with (run := Run()).checkpointer(s3.url) as checkpointer:
+        checkpointer.resume()
         run.save(checkpointer, 2, state=20)
     assert sum(request.is_copy for request in proxy.requests) == len(abandoned) - 1
     assert {file: s3.read(f"step_2.abandoned/{file}") for file in abandoned} == abandoned

@@ -49,7 +49,10 @@ class Run:
         return checkpointer.save(step, extra={"state": state})
 
     def save_steps(self, folder, *steps, **options):
+        """One launch, which goes on from what the folder holds."""
         with self.checkpointer(folder, **options) as checkpointer:
+            if checkpointer.steps():
+                checkpointer.resume()
             for step in steps:
                 self.save(checkpointer, step)
 
@@ -61,6 +64,32 @@ class Run:
             return None
         self.assert_at(report.extra["state"])
         return report.step, report.extra["state"]
+
+
+class Job:
+    """A run with both tiers, in one process."""
+
+    def __init__(self, folder):
+        self.shared, self.local = folder / "run", folder / "nvme"
+
+    def launch(self, *calls, resume=None, **options):
+        """Resume as `resume` says, then take each call, such as `("snapshot", 3)` or `("save", 3, state)`."""
+        run, found = Run(), None
+        with run.checkpointer(self.shared, **{"local_folder": self.local, **options}) as checkpointer:
+            if resume is not None and (report := checkpointer.resume(**resume)):
+                run.assert_at(report.extra["state"])
+                found = report.step, report.extra["state"], report.tier
+            for method, step, *state in calls:
+                run.go_to(state[0] if state else step)
+                getattr(checkpointer, method)(step, extra={"state": state[0] if state else step})
+                run.go_to(-1)
+        return found
+
+    def resumed(self, **options):
+        return self.launch(resume=options)
+
+    def snapshots(self):
+        return sorted(self.local.glob("*/step-*"), key=lambda path: int(path.name[5:].split(".")[0]))
 
 
 def _state_at(name, shape, step):

@@ -98,15 +98,11 @@ def test_steps_after_a_rollback_are_neither_resumed_nor_destroyed(folder):
         assert Run().resume(folder) == (1, 1)
         run = Run()
         with run.checkpointer(folder, keep=2) as checkpointer:
+            checkpointer.resume()
             run.save(checkpointer, 2, state)
         assert Run().resume(folder) == (2, state)
     assert visible(folder) == ["step-1", "step-2", "step_2.abandoned", "step_2.abandoned-2", "step_3.abandoned"]
     assert [tree(folder / f"step_{step}.abandoned") for step in (2, 3)] == later
-
-
-def test_saving_behind_a_later_step_warns_that_it_would_be_resumed(folder, caplog):
-    Run().save_steps(folder, 1, 2)
-    assert [r.message for r in caplog.records if "resume(step=" in r.message and "step 3" in r.message]
 
 
 def test_a_read_only_resume_changes_nothing(folder):

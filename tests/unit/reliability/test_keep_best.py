@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from stagewise import ConfigError, KeepBest, open_checkpoint
-from stagewise.checkpoint.run.retention import Retention
+from stagewise.checkpoint.run.retention import Retention, StepRecord, plan_retention
 from tests.unit.reliability.runs import Run, damage, visible
 
 VALUES = [None, math.nan, math.inf, -math.inf, 0.0, 1.0, 1.0, 2.0, 3.0, 4.0]
@@ -51,7 +51,8 @@ def test_the_rule_equals_a_simple_model():
             random_rules(rng),
             {step: rng.choice(VALUES) for step in rng.sample(range(20), rng.randint(0, 9))},
         )
-        reasons = Retention(**rules).reasons({step: metrics_of(loss) for step, loss in losses.items()})
+        steps = {step: StepRecord(metrics_of(loss)) for step, loss in losses.items()}
+        reasons = plan_retention(steps, Retention(**rules)).reasons
         assert {step for step in reasons if reasons[step]} == set(survivors(losses, **rules)), (rules, losses)
 
 
@@ -61,7 +62,7 @@ def test_a_run_keeps_what_the_model_keeps_over_restarts_and_rollbacks(tmp_path, 
     rng, run, losses = random.Random(seed), Run([0], width=2), {}
     rules = random_rules(rng) | {"keep": rng.randint(1, 2)}
     for _ in range(6):
-        rules = random_rules(rng) if rng.random() < 0.2 else rules
+        rules["keep"] = rng.randint(0, 3) if rng.random() < 0.2 else rules["keep"]
         with run.checkpointer(tmp_path, background=rng.random() < 0.5, **rules) as checkpointer:
             wanted = rng.choice(list(losses)) if losses and rng.random() < 0.4 else None
             report = checkpointer.resume(wanted)

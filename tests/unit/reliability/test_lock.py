@@ -104,6 +104,7 @@ def test_a_hard_linked_copy_of_a_running_job_is_a_run_of_its_own(tmp_path):
         with pytest.raises(FolderInUseError):
             Run().checkpointer(tmp_path / "run")
         with run.checkpointer(tmp_path / "copy") as copy:
+            copy.resume()
             run.save(copy, 2, state=7)
             run.save(original, 2)
             for folder in ("run", "copy"):

@@ -38,6 +38,7 @@ def test_one_with_no_locks_links_or_renaming_of_folders_works(tmp_path, monkeypa
     abandoned = tree(tmp_path / "step-3")
     assert Run().resume(tmp_path, 2) == Run().resume(tmp_path) == (2, 2)
     with run.checkpointer(tmp_path) as checkpointer:
+        checkpointer.resume()
         run.save(checkpointer, 3, state=30)
     assert tree(tmp_path / "step_3.abandoned") == abandoned
     assert Run().resume(tmp_path) == (3, 30)

@@ -15,45 +15,16 @@ from tests.unit.reliability.runs import Run, damage, tree
 BOTH_WAYS = pytest.mark.parametrize("background", [False, True], ids=["sync", "background"])
 
 
-class Job:
-    def __init__(self, folder):
-        self.shared, self.local = folder / "run", folder / "nvme"
-
-    def launch(self, *calls, resume=None, **options):
-        """Resume as `resume` says, then take each call, such as `("snapshot", 3)` or `("save", 3, state)`."""
-        run, found = Run(), None
-        with run.checkpointer(self.shared, **{"local_folder": self.local, **options}) as checkpointer:
-            if resume is not None and (report := checkpointer.resume(**resume)):
-                run.assert_at(report.extra["state"])
-                found = report.step, report.extra["state"], report.tier
-            for method, step, *state in calls:
-                run.go_to(state[0] if state else step)
-                getattr(checkpointer, method)(step, extra={"state": state[0] if state else step})
-                run.go_to(-1)
-        return found
-
-    def resumed(self, **options):
-        return self.launch(resume=options)
-
-    def snapshots(self):
-        return sorted(self.local.glob("*/step-*"), key=lambda path: int(path.name[5:].split(".")[0]))
-
-
-@pytest.fixture
-def job(tmp_path):
-    return Job(tmp_path)
-
-
 @BOTH_WAYS
 def test_the_newest_step_of_either_tier_is_resumed_and_the_log_says_why(job, background, caplog):
     caplog.set_level("INFO")
     job.launch(("save", 2), ("snapshot", 3), ("snapshot", 4), ("snapshot", 5), background=background)
     assert [path.name[:7] for path in job.snapshots()] == ["step-4.", "step-5."]
     assert job.resumed() == job.resumed() == (5, 5, "local")
-    assert "Step 5 comes from the nodes' snapshots: the shared folder has no newer one" in caplog.text
+    assert "Step 5 comes from the nodes' snapshots: the shared folder has none as good" in caplog.text
     shutil.rmtree(job.local)
     assert job.resumed() == (2, 2, "shared")
-    assert "Step 2 comes from the shared folder: no whole snapshot is as new" in caplog.text
+    assert "Step 2 comes from the shared folder: no whole snapshot is newer" in caplog.text
 
 
 def test_a_run_with_only_snapshots_resumes(job):
@@ -125,9 +96,10 @@ def test_nor_one_from_before_a_launch_with_no_tier(job):
     assert job.resumed() == (2, 20, "shared")
 
 
-def test_nor_one_that_the_same_launch_went_back_on(job):
-    job.launch(("snapshot", 4), ("snapshot", 5), ("snapshot", 3, 30))
-    assert job.resumed() == (3, 30, "local")
+def test_a_launch_may_take_a_step_again_but_not_go_back(job):
+    with pytest.raises(ConfigError, match="has reached step 5"):
+        job.launch(("snapshot", 4), ("snapshot", 5), ("snapshot", 5, 50), ("snapshot", 3, 30))
+    assert job.resumed() == (5, 50, "local")
 
 
 def test_a_rollback_in_a_config_keeps_the_snapshots_taken_since(job):
@@ -196,10 +168,10 @@ def test_a_model_that_a_snapshot_half_loaded_does_not_start_afresh(job, monkeypa
         job.resumed()
 
 
-def test_a_reader_leaves_both_tiers_alone(job):
+def test_a_reader_gets_the_newest_snapshot_and_leaves_both_tiers_alone(job):
     job.launch(("save", 1), ("snapshot", 2))
     before = tree(job.shared.parent)
-    assert job.launch(resume={}, read_only=True) == (1, 1, "shared")
+    assert job.launch(resume={}, read_only=True) == (2, 2, "local")
     assert tree(job.shared.parent) == before
 
 

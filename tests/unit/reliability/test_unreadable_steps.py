@@ -48,9 +48,9 @@ def test_an_older_step_is_not_resumed_in_place_of_one_that_is_out_of_reach(tmp_p
 
 
 def test_an_old_step_that_is_out_of_reach_stops_nothing(tmp_path):
-    (tmp_path / "run").mkdir()
+    Run().save_steps(tmp_path / "run", 2)
     link_to_unmounted_disk(tmp_path / "run" / "step-1")
-    Run().save_steps(tmp_path / "run", 2, 3, keep=1)
+    Run().save_steps(tmp_path / "run", 3, keep=1)
     assert Run().resume(tmp_path / "run") == (3, 3)
     assert visible(tmp_path / "run") == ["step-1", "step-3"]
 

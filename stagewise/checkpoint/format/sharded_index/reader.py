@@ -80,6 +80,11 @@ class IndexReader:
             raise CorruptCheckpointError(printable(f"{self._store}/{file} does not list its shard of {name}."))
         return self._footers[file][name, box]
 
+    def listing(self, file: str) -> tuple[list[str], list[Chunk], Part]:
+        """The names and chunks in a data file, in order, and where its footer lies."""
+        footer = self._read_footer_or_mirror(file)
+        return [name for name, _ in footer], list(footer.values()), self._footer_parts[file]
+
     def check_pages(self) -> None:
         """Read the rest of the index file."""
         with self._reading(self._name):
@@ -101,14 +106,14 @@ class IndexReader:
     def _read_keys(self, contents: Contents, table: dict[str, Any]) -> None:
         self._page_parts = [Part(*part) for part in table["pages"]]
         require_whole_numbers([number for part in self._page_parts for number in part[:2]])
-        self._stored_as: dict[str, str] = dict(table["stored_as"])
+        self.stored_as: dict[str, str] = dict(table["stored_as"])
         roles = {role.value: role for role in Role}
         for name, (role, dtype, shape, path, *numbers) in table["keys"].items():
             require_whole_numbers((*shape, *numbers))
             count, box_page, box_list, file_page, file_list = numbers
             if dtype is None and count != 1:
                 raise ValueError("a value must have one chunk")
-            stored_as = self._stored_as.get(name, name)
+            stored_as = self.stored_as.get(name, name)
             chunks = _Chunks(self, stored_as, count, (box_page, box_list), (file_page, file_list))
             contents.entries[name] = Entry(roles[role], dtype and DTYPES[dtype], tuple(shape), chunks, tuple(path))
 
@@ -143,7 +148,7 @@ class IndexReader:
                 require_whole_numbers((offset, length, payload or 0))
                 box = tuple(offsets), tuple(sizes)
                 chunk = Chunk(*box, file, offset, length, str(checksum), payload, str(blocks))
-                footer[self._stored_as.get(name, name), box] = chunk
+                footer[self.stored_as.get(name, name), box] = chunk
         return footer
 
     def _parse(self, file: str, part: Part) -> Any:

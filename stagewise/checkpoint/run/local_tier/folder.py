@@ -11,6 +11,9 @@ from stagewise.checkpoint.storage import LocalStore
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Sink
 from stagewise.errors import StorageError
 
+FOR_SHARED = "for_shared"
+"""Stands in the provenance of a snapshot that a ``save`` wrote on its way to the shared folder."""
+
 _DIGEST_SUFFIX = ".xxh3"
 _READ_BYTES = 1 << 20
 
@@ -62,9 +65,17 @@ class SnapshotFolder(LocalStore):
         return intact
 
     def _read_through(self, name: str) -> SnapshotFile:
-        digest, size, view = xxhash.xxh3_64(), 0, memoryview(bytearray(_READ_BYTES))
-        with contextlib.closing(self.open(name)) as source:
-            while count := source.read_into(view, size):
-                digest.update(view[:count])
-                size += count
+        digest, size = xxhash.xxh3_64(), 0
+        for piece in pieces_of(self, name):
+            digest.update(piece)
+            size += len(piece)
         return SnapshotFile(name, size, digest.hexdigest())
+
+
+def pieces_of(store: LocalStore, name: str) -> Iterator[memoryview]:
+    """A file from start to end. Each piece overwrites the last."""
+    offset, view = 0, memoryview(bytearray(_READ_BYTES))
+    with contextlib.closing(store.open(name)) as source:
+        while count := source.read_into(view, offset):
+            yield view[:count]
+            offset += count

@@ -43,6 +43,8 @@ class Nodes:
         found = collectives.all_gather((first, socket.gethostname()))
         with contextlib.suppress(StorageError):
             folder.delete(own)
+        folder.remove_if_empty()
+        collectives.max(0)  # No rank may remove the folder once another writes a snapshot to it.
         return cls([first for first, _ in found], [host for _, host in found])
 
     def ranks_beside(self, rank: int) -> list[int]:

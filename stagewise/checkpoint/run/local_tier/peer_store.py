@@ -37,6 +37,7 @@ class PeerStore(LocalStore):
         super().__init__(location)
         self._collectives, self._nodes = collectives, nodes
         self._asking = threading.Lock()
+        self._checked_here = intact[collectives.rank]
         self._files: dict[str, _Located] = {}
         for rank, files in enumerate(intact):
             for file in files:
@@ -44,8 +45,21 @@ class PeerStore(LocalStore):
                 if located.file == file:
                     located.ranks.extend(nodes.ranks_beside(rank))
 
-    def is_on_one_node(self, name: str) -> bool:
-        return len({self._nodes.first_ranks[rank] for rank in self._files[name].ranks}) == 1
+    def file(self, name: str) -> SnapshotFile:
+        return self._files[name].file
+
+    def holder_of(self, name: str) -> int:
+        """One rank that has the file on its node. The files are spread over all such ranks."""
+        located = self._files[name]
+        return located.ranks[located.number % len(located.ranks)]
+
+    def files_with_no_second_copy(self) -> list[SnapshotFile]:
+        """Those that are on one node only, and that this rank has checked."""
+        alone = []
+        for file in self._checked_here:
+            if len({self._nodes.first_ranks[rank] for rank in self._files[file.name].ranks}) == 1:
+                alone.append(file)
+        return alone
 
     def names(self) -> list[str]:
         return list(self._files)

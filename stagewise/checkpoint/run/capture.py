@@ -1,0 +1,72 @@
+"""The part of a save or a snapshot that both tiers share: checking its arguments and collecting its state."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, SupportsFloat
+
+from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint.format.index import Contents
+from stagewise.checkpoint.run.step_arguments import checked, merged_metrics
+from stagewise.checkpoint.run.step_order import SavedStep
+from stagewise.checkpoint.run.step_records import kinds_of_state
+from stagewise.checkpoint.save.saver import empty_contents
+from stagewise.checkpoint.save.transformers_record import transformers_details
+from stagewise.checkpoint.state.items import Item, Models, as_parts, collect
+from stagewise.checkpoint.state.optimizers import Optimizers
+from stagewise.checkpoint.state.provenance import provenance
+from stagewise.checkpoint.state.shards import LocalShard, local_shards
+from stagewise.pipeline.layout import Layout
+
+
+class Captured(NamedTuple):
+    """One step's live state, not yet audited or copied."""
+
+    saved_as: SavedStep
+    held: list[LocalShard]
+    contents: Contents
+    """What the step records besides its entries. Only the coordinator's is complete."""
+    started: float
+
+    @property
+    def step(self) -> int:
+        return self.saved_as.step
+
+
+@dataclass(frozen=True)
+class LiveState:
+    """What a ``Checkpointer`` was given to save."""
+
+    collectives: Collectives
+    model: Models
+    optimizer: Optimizers
+    layout: Layout | None
+    degrees: Mapping[str, int] | None
+
+    def items(self, extra: Mapping[str, Any] | None = None, per_rank: Mapping[str, Any] | None = None) -> list[Item]:
+        return collect(self.model, self.optimizer, extra, per_rank, self.collectives.rank)
+
+    def capture(
+        self,
+        step: int,
+        items: Callable[[], list[Item]],
+        details: Mapping[str, Any] | None,
+        metrics: Mapping[str, SupportsFloat] | None,
+    ) -> Captured:
+        """It is collective."""
+        collectives, started = self.collectives, time.monotonic()
+        with collectives.all_or_none("checking the arguments"):
+            arguments = checked(step, metrics)
+            contents = empty_contents(self.layout, self.degrees, {"step": step, **(details or {})})
+        with collectives.all_or_none("collecting the state"):
+            held = local_shards(items())
+        given = collectives.gather((arguments, kinds_of_state((info.name, info.kind.role) for info, _, _ in held)))
+        holds: frozenset[str] = frozenset()
+        with collectives.coordinator_decides("checking the arguments"):
+            if collectives.is_coordinator:
+                parts = as_parts(self.model)
+                contents.metrics = merged_metrics([own for own, _ in given])
+                contents.details = {**transformers_details(parts), **contents.details}
+                contents.provenance = provenance(parts)
+                holds = holds.union(*(kinds for _, kinds in given))
+        return Captured(SavedStep(step, collectives.broadcast(holds)), held, contents, started)
