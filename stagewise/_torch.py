@@ -160,7 +160,8 @@ def _saved_tensor_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def forget_failed_step(root: Any) -> None:
-    """Have FSDP drop what it has accumulated in another dtype, and what it was in the midst of. Torch 2.11 cannot."""
-    if hasattr(root, "reset_iter_state") and root._get_fsdp_state()._is_root:
+def forget_failed_step(root: Any) -> bool:
+    """Have FSDP drop the step that it was in the midst of, and shard its weights. False on torch 2.11, which cannot."""
+    if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
+    return hasattr(root, "reset_iter_state")

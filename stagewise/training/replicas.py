@@ -69,6 +69,8 @@ class Replicas:
         for parameter in self._scalars:
             parameter.grad = None
         self._set_last_backward(False)
+        for root in self._roots:  # FSDP sets itself up in a forward, and a replica may fail before its first.
+            root.empty_forward(torch.zeros((), device=self._ranks.device))
         self.unshard()
         gathered = dict.fromkeys(weight for part in self._parts for weight in part.parameters() if weight.requires_grad)
         try:
@@ -111,10 +113,9 @@ class Replicas:
         """FSDP reduces what it has held back, and shards the weights again, at the end of a backward. This is one."""
         self._set_last_backward(True)
         for root in self._roots:
-            if has_failed:
-                forget_failed_step(root)
-            with torch.enable_grad():
-                root.empty_forward(torch.zeros((), device=self._ranks.device, requires_grad=True)).backward()
+            if not (has_failed and forget_failed_step(root)):
+                with torch.enable_grad():
+                    root.empty_forward(torch.zeros((), device=self._ranks.device, requires_grad=True)).backward()
 
     def _set_last_backward(self, is_last: bool) -> None:
         for root in self._roots:
