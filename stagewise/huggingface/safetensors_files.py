@@ -14,7 +14,7 @@ import torch
 
 from stagewise.checkpoint.format.index import Shape
 from stagewise.checkpoint.format.other_writers import HF_SHARD
-from stagewise.checkpoint.format.safetensors_header import DTYPES
+from stagewise.checkpoint.format.safetensors_header import DTYPES, read_header
 from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_plain
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, CorruptCheckpointError
@@ -29,7 +29,6 @@ _Fill = Callable[[int, memoryview], None]
 
 _SLAB_BYTES = 8 << 20
 _PAGE_BYTES = 4096  # Reading less than this at a time spares the storage nothing.
-_LONGEST_HEADER = 100_000_000
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -53,11 +52,11 @@ class SafetensorsFolder:
         self.tensors: dict[str, TensorInfo] = {}
         self._places: dict[str, tuple[str, int]] = {}
         for file in files or _weight_files(folder):
-            for key, info, start in self._listing(file):
+            for key, (dtype, shape, start) in read_header(folder, file)[0].items():
                 if key in self.tensors:
                     problem = f"{key} is in both {self._places[key][0]} and {file} in {folder}. Remove the stale one."
                     raise CorruptCheckpointError(printable(problem))
-                self.tensors[key], self._places[key] = info, (file, start)
+                self.tensors[key], self._places[key] = TensorInfo(dtype, shape), (file, start)
 
     def read(self, key: str) -> torch.Tensor:
         """One whole tensor, on the CPU."""
@@ -67,51 +66,21 @@ class SafetensorsFolder:
 
     def read_into(self, key: str, offsets: Shape, destination: torch.Tensor) -> None:
         """Fill ``destination``, of any dtype and device, with the box of its shape that begins at ``offsets``."""
-        if destination.numel():
-            file, start = self._places[key]
-            self._with_file(file, lambda fill: _read_box(fill, start, self.tensors[key], offsets, destination))
+        if not destination.numel():
+            return
+        file, first_byte = self._places[key]
 
-    def _listing(self, file: str) -> Iterator[tuple[str, TensorInfo, int]]:
-        length = self.folder.size(file)
-        if length is None:
-            raise self._damaged(file, "is missing")
-        head = bytearray(8)
-        self._fill(file, 0, memoryview(head))
-        if head == b"version ":
-            raise ConfigError(f"{self.folder}/{printable(file)} is a Git LFS pointer. Fetch it with `git lfs pull`.")
-        if (size := int.from_bytes(head, "little")) > min(_LONGEST_HEADER, length - 8):
-            raise self._damaged(file, "is cut short, or is not a safetensors file")
-        raw = bytearray(size)
-        self._fill(file, 8, memoryview(raw))
-        try:
-            for key, facts in json.loads(raw).items():
-                if key == "__metadata__":
-                    continue
-                info, (start, end) = TensorInfo(DTYPES[facts["dtype"]], tuple(facts["shape"])), facts["data_offsets"]
-                whole_numbers = all(type(number) is int and number >= 0 for number in (start, *info.shape))
-                if not whole_numbers or start + info.nbytes != end or 8 + size + end > length:
-                    raise self._damaged(file, f"is cut short, or misplaces {key}")
-                yield key, info, 8 + size + start
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise self._damaged(file, f"has a header that cannot be read ({type(error).__name__}: {error})") from None
-
-    def _fill(self, file: str, start: int, view: memoryview) -> None:
-        self._with_file(file, lambda fill: fill(start, view))
-
-    def _with_file(self, file: str, action: Callable[[_Fill], None]) -> None:
         def attempt() -> None:
             with contextlib.closing(self.folder.open(file)) as source:
 
                 def fill(start: int, view: memoryview) -> None:
                     if source.read_into(view, start) != len(view):
-                        raise self._damaged(file, "is cut short")
+                        problem = f"{self.folder}/{file} is cut short. Download or copy it again."
+                        raise CorruptCheckpointError(printable(problem))
 
-                action(fill)
+                _read_box(fill, first_byte, self.tensors[key], offsets, destination)
 
         self.folder.attempt("read", file, attempt)
-
-    def _damaged(self, file: str, problem: str) -> CorruptCheckpointError:
-        return CorruptCheckpointError(printable(f"{self.folder}/{file} {problem}. Download or copy it again."))
 
 
 def _read_box(fill: _Fill, start: int, stored: TensorInfo, offsets: Shape, destination: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from stagewise.checkpoint.format.index import Shape
 from stagewise.checkpoint.storage import Store
-from stagewise.errors import CorruptCheckpointError, UnsupportedCheckpointError
+from stagewise.errors import ConfigError, CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.names import printable
 
 DTYPES = {
@@ -19,6 +19,8 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "U16": torch.uint16,
@@ -33,6 +35,7 @@ DTYPES = {
 }
 
 _LONGEST_HEADER = 100_000_000
+_REMEDY = "Download or copy it again."
 
 
 class StoredTensor(NamedTuple):
@@ -57,13 +60,15 @@ def read_header(store: Store, file: str, offset: int = 0) -> tuple[dict[str, Sto
 
     length = store.size(file)
     if length is None:
-        raise CorruptCheckpointError(f"{where} is missing.")
+        raise CorruptCheckpointError(f"{where} is missing. {_REMEDY}")
     head = store.attempt("read", file, lambda: read(offset, 9))
+    if head.startswith(b"version "):
+        raise ConfigError(f"{where} is a Git LFS pointer. Fetch it with `git lfs pull`.")
     if len(head) == 9 and head[8:] != b"{":
         raise UnsupportedCheckpointError(f"{where} has tensors in an unknown format: not torch.save's or safetensors.")
     size = int.from_bytes(head[:8], "little")
     if len(head) < 9 or size > min(_LONGEST_HEADER, length - offset - 8):
-        raise CorruptCheckpointError(f"{where} is cut short within its header.")
+        raise CorruptCheckpointError(f"{where} is cut short within its header. {_REMEDY}")
     tensors = {}
     try:
         header = json.loads(store.attempt("read", file, lambda: read(offset + 8, size)))
@@ -77,5 +82,9 @@ def read_header(store: Store, file: str, offset: int = 0) -> tuple[dict[str, Sto
             if not whole_numbers or start + tensors[key].nbytes != end:
                 raise ValueError(f"it misplaces {key}")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise CorruptCheckpointError(f"{where} has a damaged header ({printable(str(error))[:200]}).") from None
+        reason = printable(str(error))[:200]
+        raise CorruptCheckpointError(f"{where} has a damaged header ({reason}). {_REMEDY}") from None
+    for key, tensor in tensors.items():
+        if tensor.start + tensor.nbytes > length:
+            raise CorruptCheckpointError(f"{where} is cut short, before the end of {printable(key)}. {_REMEDY}")
     return tensors, metadata

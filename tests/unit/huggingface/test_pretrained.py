@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 import stagewise
 from stagewise import ConfigError, IncompleteCheckpointError, load_pretrained, save_pretrained
 from stagewise.checkpoint import open_store
+from stagewise.checkpoint.format.safetensors_header import read_header
 from stagewise.huggingface import SafetensorsFolder, build_on_meta, safetensors_files
 from stagewise.tools import export_pretrained
 from tests.integration.huggingface.models import (
@@ -259,3 +260,12 @@ def test_what_transformers_keeps_in_float32_is_not_rounded_in_silence(source, tm
         load_pretrained(source, model=unsplit(source, dtype=torch.bfloat16))
     (part,), _ = built(source, dtype=torch.bfloat16)
     assert_identical(part.state_dict(), loaded(source, dtype=torch.bfloat16).state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz])
+def test_amds_float8_types_are_read_and_a_file_that_is_cut_short_is_not(tmp_path, dtype):
+    save_file({"a": torch.arange(4.0).to(dtype)}, file := tmp_path / "model.safetensors")
+    assert SafetensorsFolder(open_store(tmp_path)).read("a").tolist() == [0, 1, 2, 3]
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(stagewise.CorruptCheckpointError, match="cut short"):
+        read_header(open_store(tmp_path), file.name)
