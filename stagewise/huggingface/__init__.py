@@ -3,7 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from stagewise.checkpoint.save.transformers_record import GENERATION_FILE, TOKENIZER_FILES, VOCABULARY_FILES
+from stagewise.checkpoint.save.transformers_record import (
+    GENERATION_FILE,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    read_tokenizer_files,
+)
 from stagewise.huggingface.folder_writer import SHARD_BYTES, Written, main_dtype, write_model_folder
 from stagewise.huggingface.hub import (
     cached_hub_folder,
@@ -62,6 +67,7 @@ __all__ = [
     "model_folder_on_all_ranks",
     "read_json",
     "read_model_config",
+    "read_tokenizer_files",
     "readable_by_transformers_4",
     "save_pretrained",
     "write_model_folder",

@@ -80,6 +80,11 @@ def asset_names(folder: Store) -> list[str]:
     return sorted(filter(is_asset, names))
 
 
+def read_tokenizer_files(folder: Store) -> dict[str, bytes]:
+    """The files of the tokenizer in a folder, with all of its chat templates, by their paths there."""
+    return {name: content for name, content in Assets.read(folder, "").files.items() if is_tokenizer_file(name)}
+
+
 @dataclass(frozen=True)
 class Assets:
     """The small files of a model's folder, kept in memory because the folder may move."""

@@ -18,6 +18,7 @@ from stagewise.huggingface import (
     VOCABULARY_FILES,
     ModelConfig,
     read_json,
+    read_tokenizer_files,
     readable_by_transformers_4,
 )
 from stagewise.names import printable
@@ -53,7 +54,9 @@ def asset_files(
     config: dict[str, Any] | None, dtype: torch.dtype, tokenizer: Sequence[str], notes: list[str]
 ) -> dict[str, bytes]:
     """Each file's content by its name."""
-    files = _tokenizer_files(tokenizer, notes)
+    files = _tokenizer_files(tokenizer[0], notes) if tokenizer else {}
+    if not tokenizer:
+        notes.append("The checkpoint names no tokenizer, so none was written. Pass --tokenizer.")
     special_ids = {}
     if files:
         try:
@@ -88,21 +91,20 @@ def asset_files(
     return files | {CONFIG_FILE: _json_file(readable_by_transformers_4(config))}
 
 
-def _tokenizer_files(paths: Sequence[str], notes: list[str]) -> dict[str, bytes]:
-    files = {}
-    for position, path in enumerate(paths):
-        folder, name = locate_file(path)
-        if name not in TOKENIZER_FILES and position == 0 and name.endswith((".json", ".model", ".tiktoken")):
-            target = "tokenizer.json" if name.endswith(".json") else "tokenizer.model"
-        else:
-            target = name
-        # The paths come from the checkpoint, so only what is named like a tokenizer's file is ever copied.
-        if target not in TOKENIZER_FILES or (content := folder.read(name)) is None:
-            notes.append(f"The tokenizer's file {printable(path)} is not there, so none was written. Pass --tokenizer.")
-            return {}
-        files[target] = content
-    if not files:
-        notes.append("The checkpoint names no tokenizer, so none was written. Pass --tokenizer.")
+def _tokenizer_files(path: str, notes: list[str]) -> dict[str, bytes]:
+    """The vocabulary at ``path``, and what goes with it. Another vocabulary in its folder might win over it."""
+    folder, name = locate_file(path)
+    target = name
+    if name not in VOCABULARY_FILES and name.endswith((".json", ".model", ".tiktoken")):
+        target = "tokenizer.json" if name.endswith(".json") else "tokenizer.model"
+    # The path comes from the checkpoint, so only what is named like a vocabulary is ever copied.
+    if target not in VOCABULARY_FILES or (vocabulary := folder.read(name)) is None:
+        notes.append(f"The tokenizer's file {printable(path)} is not there, so none was written. Pass --tokenizer.")
+        return {}
+    files = {target: vocabulary}
+    for other, content in read_tokenizer_files(folder).items():
+        if other not in VOCABULARY_FILES and (other != "merges.txt" or target == "vocab.json"):
+            files[other] = content
     return files
 
 
@@ -140,6 +142,7 @@ def _json_file(values: dict[str, Any]) -> bytes:
 def _open_files(files: dict[str, bytes]) -> Tokenizer:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(content)
         return _open_tokenizer(folder)
 

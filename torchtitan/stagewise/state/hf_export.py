@@ -9,7 +9,7 @@ import torch
 from stagewise import ConfigError
 from stagewise.checkpoint import PathLike, Store
 from stagewise.huggingface import CONFIG_FILE, SHARD_BYTES, TensorInfo, Written, main_dtype, write_model_folder
-from stagewise.names import summarize_names
+from stagewise.names import printable, summarize_names
 from stagewise.tools import (
     ExpectedKeys,
     Meter,
@@ -27,7 +27,7 @@ from torchtitan.stagewise.data import build_tokenizer
 from torchtitan.stagewise.models.from_hf_config import hf_config, model_from_config
 from torchtitan.stagewise.models.hf_repository import config_of
 from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record, resolve_model
-from torchtitan.stagewise.state.hf_assets import asset_files, find_tokenizer
+from torchtitan.stagewise.state.hf_assets import asset_files, find_tokenizer, tokenizer_details
 from torchtitan.stagewise.state.hf_names import NameMapping
 
 
@@ -64,7 +64,7 @@ def export_to_hf(
         record, tokenizer_files = _model_of(stored, config, tokenizer)
         spec, args = model_from_record(record)
         mapping, notes = NameMapping(spec, args), list[str]()
-        weights = _weights(stored, mapping, dtype, notes)
+        weights = _weights(stored, mapping, dtype)
         files = asset_files(hf_config(args, mapping.layout.shapes), main_dtype(weights), tokenizer_files, notes)
         meter = Meter(sum(weight.nbytes for weight in weights), progress)
 
@@ -80,6 +80,13 @@ def _model_of(stored: StoredCheckpoint, config: PathLike | None, tokenizer: str 
     """The model's record, and the tokenizer's files."""
     details = stored.contents.details
     files = find_tokenizer(tokenizer) if tokenizer else [str(file) for file in details.get("tokenizer") or ()]
+    if files and not tokenizer and os.path.isfile(files[0]):
+        fingerprints = {each.get("tokenizer_fingerprint") for each in (details, tokenizer_details(files[0]))}
+        if len(fingerprints - {None}) > 1:
+            raise ConfigError(
+                f"{printable(files[0])} has changed since {stored.store} was saved. Pass --tokenizer with the one "
+                "that the model was trained with."
+            )
     if config is None:
         if not isinstance(details.get("model"), dict):
             raise ConfigError(
@@ -100,9 +107,7 @@ def _model_of(stored: StoredCheckpoint, config: PathLike | None, tokenizer: str 
     return model_record(name, PRETRAINED, args), files
 
 
-def _weights(
-    stored: StoredCheckpoint, mapping: NameMapping, dtype: torch.dtype | None, notes: list[str]
-) -> list[_Weight]:
+def _weights(stored: StoredCheckpoint, mapping: NameMapping, dtype: torch.dtype | None) -> list[_Weight]:
     """Match the checkpoint to the model under either library's names, and list each tied weight once."""
     layout, pieces = mapping.layout, mapping.pieces
     ours = ExpectedKeys(layout.shapes, layout.ties)
@@ -124,5 +129,8 @@ def _weights(
         elif read_tensor(stored, key).any():
             dropped.append(key)
     if dropped:
-        notes.append(f"Hugging Face's model has no {summarize_names(dropped)}, so its outputs will differ.")
+        raise ConfigError(
+            f"Hugging Face's model has no {summarize_names(dropped)}, so it would compute something else than the "
+            'trained one. Export to a .pt file, or train with model.name = "transformers".'
+        )
     return weights

@@ -232,3 +232,30 @@ def test_a_mistral_config_that_is_silent_on_key_value_heads_has_eight(pretrained
     against = ReferenceModel.from_config(read_model_config(tmp_path / "hf"))
     assert verify_checkpoint(stock_save(original.state_dict(), tmp_path / "stock"), against).ok
     assert model_from_hf(tmp_path / "hf")[1].n_kv_heads == 8
+
+
+def test_an_export_has_every_chat_template_and_never_a_tokenizer_that_has_changed(pretrained, tmp_path):
+    pretrained()
+    templates = {"default": "say", "tool_use": "call"}
+    words = word_tokenizer(["<unk>", "stage", "<s>", "</s>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>", chat_template=templates)
+    tokenizer.save_pretrained(tmp_path / "hf")
+    import_from_hf(tmp_path / "hf", tmp_path / "step")
+    export_to_hf(tmp_path / "step", tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == templates
+    word_tokenizer(["<unk>", "other", "<s>", "</s>"]).save(str(tmp_path / "hf" / "tokenizer.json"))
+    with pytest.raises(stagewise.ConfigError, match=r"has changed.*--tokenizer"):
+        export_to_hf(tmp_path / "step", tmp_path / "again")
+
+
+def test_a_routing_bias_that_transformers_has_no_place_for_is_refused(pretrained, tmp_path):
+    pretrained("qwen3_moe", **EXPERTS)
+    _, spec, args = ours(tmp_path / "hf")
+    args.moe_args.load_balance_coeff = 1e-3
+    model = spec.model_cls(args)
+    for weight in model.parameters():
+        weight.detach().zero_()
+    model.layers["1"].moe.expert_bias[0] = 0.5
+    stagewise.save(tmp_path / "step", model=model, details={"model": model_record("qwen3", "pretrained", args)})
+    with pytest.raises(stagewise.ConfigError, match="expert_bias"):
+        export_to_hf(tmp_path / "step", tmp_path / "out")
