@@ -10,9 +10,11 @@ import pytest
 import torch
 import transformers
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from typer.testing import CliRunner
 
 import stagewise
 from stagewise import ConfigError, IncompleteCheckpointError, StagewiseError, load_pretrained, save_pretrained
+from stagewise.cli import app
 from stagewise.tools import export_pretrained
 from stagewise.tools.export import export_to_file
 from tests.integration.huggingface.models import (
@@ -286,3 +288,12 @@ def test_a_plain_model_of_another_vocabulary_is_told_how_to_grow_one(source):
     stagewise.materialize(model, "cpu")
     with pytest.raises(IncompleteCheckpointError, match="vocab_size"):
         load_pretrained(source, model=model)
+
+
+def test_the_command_merges(source, tmp_path):
+    model = peft.get_peft_model(make_source(source), lora(init_lora_weights=False))
+    stagewise.save(tmp_path / "step", model=model)
+    for out, status in (("out", 0), ("out.pt", 2)):
+        result = CliRunner().invoke(app, ["export", str(tmp_path / "step"), str(tmp_path / out), "--merge"])
+        assert result.exit_code == status
+    assert_identical(loaded(tmp_path / "out").state_dict(), model.merge_and_unload().state_dict())
