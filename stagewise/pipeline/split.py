@@ -29,6 +29,7 @@ _WHOLE_MODEL_METHODS = {
     "save_pretrained": f"{_EXPORT}.",
     "push_to_hub": f"{_EXPORT}, and upload that folder with `hf upload`.",
     "generate": "On every rank, call generate() of a stagewise.Pipeline.",
+    "resize_token_embeddings": "Pass vocab_size to Pipeline.from_pretrained(), or resize the model before the split.",
 }
 
 

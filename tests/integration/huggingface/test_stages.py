@@ -170,6 +170,31 @@ def test_sharded_stages_start_an_adapter_as_one_process_does_and_merge_it(ranks,
     torch.testing.assert_close(loaded(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=1e-4)
 
 
+def seven_steps(source, out):
+    config = peft.LoraConfig(r=4, target_modules=["embed_tokens", "q_proj"], ensure_weight_tying=True)
+    pipe = stagewise.Pipeline.from_pretrained(source, peft_config=config)
+    optimizer = torch.optim.AdamW(pipe.parameters(), lr=0.02)
+    first = pipe.evaluate(input_ids=TOKENS, labels=TOKENS).item()
+    for _ in range(7):
+        pipe.forward_backward(input_ids=TOKENS, labels=TOKENS)
+        pipe.clip_grad_norm_(1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    pipe.save_pretrained(out / "adapter")
+    pipe.save_pretrained(out / "merged", merge=True)
+    return first, pipe.evaluate(input_ids=TOKENS, labels=TOKENS).item()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_pipeline_exports_the_tied_adapter_that_it_trained(ranks, tmp_path):
+    base = make_source(tmp_path / "source")
+    (first, trained), _ = ranks(2).run(seven_steps, tmp_path / "source", tmp_path)
+    shutil.rmtree(tmp_path / "source")
+    assert trained < first - 1
+    for model in (loaded(tmp_path / "merged"), peft.PeftModel.from_pretrained(base, tmp_path / "adapter")):
+        assert model(TOKENS, labels=TOKENS).loss.item() == pytest.approx(trained, rel=1e-5)
+
+
 def load_stage(source):
     parts, layout = empty_stages(source, 2, [dist.get_rank()])
     stagewise.load_pretrained(source, model=parts, layout=layout)

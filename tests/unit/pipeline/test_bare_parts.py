@@ -22,6 +22,8 @@ def test_the_methods_that_a_part_inherits_refuse_and_name_the_call_to_use(tmp_pa
             part.push_to_hub("name")
         with pytest.raises(LayoutError, match=r"stagewise\.Pipeline"):
             part.generate(tokens())
+        with pytest.raises(LayoutError, match="vocab_size"):
+            part.resize_token_embeddings(66)
     assert not list(tmp_path.iterdir())
     model.save_pretrained(tmp_path)
 
