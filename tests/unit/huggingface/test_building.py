@@ -109,6 +109,13 @@ def test_added_tokens_have_the_distribution_that_transformers_gives_them(source,
         assert (covariances[0] - covariances[1]).norm() < 0.15 * covariances[1].norm()
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_bias_of_added_tokens_is_the_one_that_transformers_gives_them(source, tied):
+    expected = make_source(source, "phi", **SIZES, intermediate_size=8, tie_word_embeddings=tied)
+    expected.resize_token_embeddings(64)
+    torch.testing.assert_close(state_of(built(source, 2, vocab_size=64)[0])["lm_head.bias"], expected.lm_head.bias)
+
+
 def test_a_smaller_vocabulary_keeps_the_first_rows(source):
     expected = make_source(source, "qwen2")
     expected.resize_token_embeddings(50)
