@@ -82,6 +82,15 @@ def test_a_run_keeps_its_batch_on_fewer_replicas(tmp_path):
     assert jobs.largest_difference(resumed, unbroken) < 1e-3
 
 
+def test_a_loader_of_the_users_own_resumes_in_its_layout_and_is_refused_in_another(tmp_path):
+    flags = f"{SMALL} --experimental.custom_import tests.integration.training.own_loader --model.name counting"
+    jobs.train(tmp_path, f"{flags} --training.steps 1")
+    jobs.train(tmp_path, f"{flags} --training.steps 2")
+    assert jobs.read_checkpoint(jobs.step_folder(tmp_path, 2))["per_rank.0.dataloader.batches"] == 2
+    two_replicas = f"{flags} --training.steps 3 --training.local_batch_size 4"
+    assert "see its data again" in jobs.train(tmp_path, two_replicas, status=2, NGPU=2)
+
+
 @pytest.mark.parametrize("how", ["", f"{ONE_RANK} --optimizer.early_step_in_backward"], ids=["stages", "early steps"])
 def test_a_run_that_diverges_stops_within_a_log_interval_and_no_restart_repeats_it(finished_run, how):
     flags = f"{how} --training.steps 40 --checkpoint.interval 20 --checkpoint.keep_latest_k 1 --metrics.log_freq 2"
