@@ -3,10 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from stagewise._torch import tree_map_only
@@ -38,7 +40,8 @@ class Lender:
                 self._lend(name)
             return None
         try:
-            with _Borrowing(whole, lambda name: self._lend(self._request(name))):
+            borrowing = _Borrowing(whole, lambda name: self._lend(self._request(name)))
+            with borrowing, register_module_parameter_registration_hook(borrowing.note_new_weight):
                 return forward()
         except Exception as error:
             return error
@@ -72,10 +75,15 @@ class _Borrowing(TorchFunctionMode):
         self._names = {id(tensor): name for name, tensor in reversed(self._tensors)}
         self._weights: OrderedDict[str, torch.Tensor] = OrderedDict()
         self._buffers: dict[str, torch.Tensor] = {}
+        self._new_weights: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
+
+    def note_new_weight(self, module: nn.Module, name: str, weight: nn.Parameter) -> None:
+        """A forward may build a module, as BigBird does when it changes its attention for a short text."""
+        self._new_weights[id(weight)] = weight
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(getattr(func, "__self__", func) if func.__name__ == "__get__" else func, "__name__", "")
-        if name in FORM and name != "dtype":
+        if name == "grad_fn" or (name in FORM and name != "dtype"):
             return func(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(torch.Tensor, self._real, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -83,7 +91,7 @@ class _Borrowing(TorchFunctionMode):
     def _real(self, tensor: torch.Tensor) -> torch.Tensor:
         name = self._names.get(id(tensor))
         if name is None:
-            if isinstance(tensor, nn.Parameter):
+            if isinstance(tensor, nn.Parameter) and id(tensor) not in self._new_weights:
                 raise LayoutError("it reaches a weight through a plain list, a closure or a global, past its stage")
             return tensor
         kept = self._weights if isinstance(tensor, nn.Parameter) else self._buffers  # A forward may write to a buffer.

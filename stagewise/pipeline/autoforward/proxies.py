@@ -67,7 +67,7 @@ class ModuleProxy:
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._handler.assigned(f"{self._name}.{name}", value)
-        setattr(self._target, name, value)
+        setattr(self._target, name, _without_proxies(value))
         if self._constants:
             self._constants.clear()
 
@@ -165,6 +165,15 @@ class _ProxyList(nn.ModuleList):
         sliced, entries = nn.ModuleList(), list(self._modules.values())[index]
         sliced._modules.update(zip(map(str, range(len(entries))), entries, strict=True))
         return sliced
+
+
+def _without_proxies(value: Any) -> Any:
+    """A forward may build a module around others, as BigBird does. A proxy must not outlast the forward in it."""
+    if type(value) is ModuleProxy:
+        return value._target
+    if isinstance(value, nn.Module):
+        value._modules.update({name: _without_proxies(child) for name, child in value._modules.items()})
+    return value
 
 
 def _through(handler: Handler, name: str, value: Any) -> Any:

@@ -172,7 +172,7 @@ class Run:
     def _compute(self, label: str, function: Callable[..., Any], roots: Roots) -> Any:
         is_recording = self.is_recording
         before = Reachable(roots if is_recording else {_ARGUMENTS: roots[_ARGUMENTS]}, self._closed)
-        if is_recording and any(id(t) not in self.may_track_gradients for t in before.tracked_by_autograd()):
+        if is_recording and not all(map(self._is_of_the_batch, before.tracked_by_autograd())):
             raise Unsplittable(f"{label} gets a weight or a result through a plain list, a closure or a global")
         given = list(roots[_ARGUMENTS])  # The values must outlive the call: its result may be one of them.
         before.unwrap(_ARGUMENTS)
@@ -186,6 +186,10 @@ class Run:
             return self._record(label, result, roots, before)
         finally:
             self.is_inside_unit = was_inside
+
+    def _is_of_the_batch(self, tensor: torch.Tensor) -> bool:
+        """Views count too: wav2vec2 adds an axis to its input, and sets ``requires_grad`` on that."""
+        return id(root_of_view(tensor)) in self.may_track_gradients
 
     def _record(self, label: str, result: Any, roots: Roots, before: Reachable) -> Any:
         # The dict of keywords is this call's own.
