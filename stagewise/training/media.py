@@ -1,38 +1,68 @@
 """Which rows of a batch its images, videos and sounds belong to, where transformers lists them apart from the rows."""
 
+import re
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 # For each modality, the words in the names of its entries. An entry goes to the first that fits.
 _WORDS = {
     "video": ("video", "second_per_grid"),
-    "audio": ("audio", "input_features", "feature_attention_mask", "input_values"),
+    "audio": ("audio", "input_features", "feature_attention_mask", "input_values", "padding_mask"),
     "image": ("image", "pixel", "num_crops", "aspect_ratio", "spatial_shapes"),
 }
+_BY_ROW = re.compile("(shift_)?labels|position_ids|(cross_)?attention_mask|(decoder|qformer)_.*")
 
 
-def media_of_rows(batch: Mapping[str, Any], config: Any) -> dict[str, list[int]] | None:
-    """For each such entry, where each row's share of it begins, and its length last. ``None`` if that is in doubt.
+class Media(NamedTuple):
+    offsets: dict[str, list[int]]
+    """For each such entry, where each row's share of it begins, and its length last."""
+    padded_rows: set[int]
+    """The rows whose share is nothing but padding. Models cannot be given those alone."""
+
+
+def media_of_rows(batch: Mapping[str, Any], config: Any) -> Media | None:
+    """``None`` if it is in doubt.
 
     A row has its modality's token in the place of each item, so the tokens tell how the items are shared out.
     """
-    tokens, offsets = batch.get("input_ids"), {}
+    tokens, media = batch.get("input_ids"), Media({}, set())
     if not isinstance(tokens, torch.Tensor) or tokens.ndim != 2:
-        return {}
-    others = {name: entry for name, entry in batch.items() if isinstance(entry, torch.Tensor | list)}
-    others = {name: entry for name, entry in others.items() if getattr(entry, "shape", None) not in (tokens.shape, ())}
+        return media
+    others = {name: entry for name, entry in batch.items() if _may_list_items(name, entry, tokens)}
     for modality, words in _WORDS.items():
         entries = {name: others.pop(name) for name in list(others) if any(word in name for word in words)}
-        token = getattr(config, f"{modality}_token_id", None) or getattr(config, f"{modality}_token_index", None)
-        if entries and isinstance(token, int):
-            found = _share_out(entries, tokens.cpu() == token)
-            if found is None:
-                return None
-            offsets |= found
-    return offsets
+        token = getattr(config, f"{modality}_token_id", getattr(config, f"{modality}_token_index", None))
+        if not entries or not isinstance(token, int):
+            continue
+        places = tokens.cpu() == token
+        if padded_rows := _padded_rows(entries, places):
+            media.padded_rows.update(padded_rows)
+        elif (offsets := _share_out(entries, places)) is not None:
+            media.offsets.update(offsets)
+        else:
+            return None
+    # With as many items as rows, an entry of an unknown name may follow either.
+    by_row = list(range(len(tokens) + 1))
+    is_uneven = any(offsets[-1] == len(tokens) and offsets != by_row for offsets in media.offsets.values())
+    return None if is_uneven and any(len(entry) == len(tokens) for entry in others.values()) else media
+
+
+def _may_list_items(name: str, entry: Any, tokens: torch.Tensor) -> bool:
+    if not isinstance(entry, torch.Tensor):
+        return isinstance(entry, list)
+    return entry.ndim > 0 and entry.shape != tokens.shape and not _BY_ROW.fullmatch(name)
+
+
+def _padded_rows(entries: Mapping[str, Any], places: torch.Tensor) -> list[int]:
+    """Idefics, SmolVLM and Mllama give each row as many images as any has, and fill them up with zeros."""
+    pixels, is_without = entries.get("pixel_values"), ~places.any(1)
+    if getattr(pixels, "ndim", 0) < 5 or any(len(entry) != len(places) for entry in entries.values()):
+        return []
+    is_padding = ~pixels.flatten(1).any(1).cpu()  # type: ignore[union-attr]
+    return is_without.nonzero().flatten().tolist() if torch.equal(is_padding, is_without) else []
 
 
 def _share_out(entries: Mapping[str, Any], places: torch.Tensor) -> dict[str, list[int]] | None:
@@ -45,9 +75,10 @@ def _share_out(entries: Mapping[str, Any], places: torch.Tensor) -> dict[str, li
         return None
     (items,) = lengths
     runs = (places & ~places.roll(1, 1)).sum(1) + (places[:, 0] & places[:, -1])
+    has_tiles = any(getattr(entry, "ndim", 0) > 4 for entry in entries.values())
     if items == len(places) and (tokens.all() or not tokens.any()):
         counts = [1] * items
-    elif items == len(places) and any(getattr(entry, "ndim", 0) > 4 for entry in entries.values()):
+    elif items == len(places) and has_tiles and not any("sizes" in name for name in entries):
         return None  # One image for each of the rows that have any, or for each row its images and padding.
     elif runs.sum() == items:
         counts = runs.tolist()

@@ -52,10 +52,21 @@ def cut(batch: Batch, count: int, first_argument: str | None, config: Any) -> li
         media = media_of_rows(batch, config)
         if media is None:
             raise _Uncuttable("its images or sounds cannot be matched to their rows")
-        return [_select(batch, main, media, group) for group in groups]
+        return [_select(batch, main, media.offsets, group) for group in _joined(groups, media.padded_rows)]
     except _Uncuttable as reason:
         _say_once(str(reason))
         return [batch]
+
+
+def _joined(groups: Sequence[range], padded_rows: set[int]) -> list[range]:
+    """A group whose images are all padding joins its neighbour."""
+    joined: list[range] = []
+    for group in groups:
+        if joined and (padded_rows.issuperset(group) or padded_rows.issuperset(joined[-1])):
+            joined[-1] = range(joined[-1].start, group.stop)
+        else:
+            joined.append(group)
+    return joined
 
 
 def _select(batch: Batch, main: torch.Tensor, media: Mapping[str, Sequence[int]], rows: range) -> Batch:
