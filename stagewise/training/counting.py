@@ -109,7 +109,7 @@ class Counter:
                 return None
             fitting = [rule for rule in rules if rule not in (ROWS, NO_MEAN) and rule.ignored in (call.ignored, None)]
             scored = call.targets[call.targets != call.ignored]
-            fitting = [rule for rule in fitting if torch.equal(self._scored(rule, microbatch).cpu().long(), scored)]
+            fitting = [rule for rule in fitting if _repeats(scored, self._scored(rule, microbatch).cpu().long())]
             if fitting:
                 return sorted(fitting, key=lambda rule: not self._has_shape_of(rule, microbatch, call))
         if any(call.is_mean and (call.ignored != IGNORED or (call.targets == IGNORED).any()) for call in seen.calls):
@@ -202,6 +202,11 @@ def add_up(counts: Sequence[Counts]) -> Counts:
     """By the rules that all have in common."""
     shared = [rule for rule in counts[0] if all(rule in each for each in counts)] if counts else []
     return {rule: sum(each[rule] for each in counts) for rule in shared}
+
+
+def _repeats(scored: torch.Tensor, targets: torch.Tensor) -> bool:
+    """A model that predicts each target in several streams, as ProphetNet does, averages over a multiple of them."""
+    return torch.equal(scored, targets.repeat(max(1, len(scored) // max(1, len(targets)))))
 
 
 def _is_index(entry: Any) -> bool:
