@@ -4,7 +4,7 @@ Each is built tiny and saved by transformers. load_pretrained must give the stag
 model, and save_pretrained and `stagewise export` must write the source's tensors. With --adapted, the model
 gets three more tokens and LoRA on every linear layer, and its merged export must be the one that peft makes.
 
-    python scripts/sweep_pretrained.py [--adapted] [MODEL_TYPE ...]
+    python -m scripts.sweep_pretrained [--adapted] [MODEL_TYPE ...]
 
 It exits 1 if a model is wrong, refused or fails. One that transformers does not load back itself is left out.
 """
@@ -27,9 +27,10 @@ from safetensors.torch import load_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import stagewise
+from scripts.nightly.model_sweep.comparison import STAGES, summary
+from scripts.nightly.model_sweep.configs import MOST_PARAMETERS, build
 from stagewise.huggingface import build_on_meta
 from stagewise.tools import export_pretrained
-from sweep_transformers import MOST_PARAMETERS, STAGES, build, summary
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -60,7 +60,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
-      - run: .venv/bin/python scripts/sweep_pretrained.py | tee -a "$GITHUB_STEP_SUMMARY"
+      - run: .venv/bin/python -m scripts.sweep_pretrained | tee -a "$GITHUB_STEP_SUMMARY"
 
   every-model:
     runs-on: ubuntu-latest
@@ -68,7 +68,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
-      - run: .venv/bin/python scripts/sweep_transformers.py | tee -a "$GITHUB_STEP_SUMMARY"
+      - run: .venv/bin/python -m scripts.nightly.model_sweep | tee -a "$GITHUB_STEP_SUMMARY"
 
   random-kills-with-snapshots:
     runs-on: ubuntu-latest
