@@ -23,6 +23,7 @@ _ENABLE = "checkpoint.enable"
 _IN_HF = "checkpoint.initial_load_in_hf"
 _INITIAL = "checkpoint.initial_load_path"
 _RANDOM = "model.random_weights"
+_LORA = "lora.rank"
 _BATCH = "training.local_batch_size"
 _MICROBATCH = "parallelism.pipeline_parallel_microbatch_size"
 
@@ -42,6 +43,7 @@ def combination_problems(config: JobConfig, job: Values) -> Iterator[Problem]:
     for rule in (
         _checkpoints,
         _first_weights,
+        _lora,
         _best_steps,
         _degrees,
         _sequences,
@@ -65,6 +67,10 @@ def overruled_settings(job: Values, written: Collection[str]) -> Iterator[Proble
             (_IN_HF, "model.flavor"),
             f'model.flavor = "pretrained" loads its weights, and {_IN_HF} = false does not stop that. '
             f"Drop the key, or add --{_RANDOM} to train from scratch.",
+        )
+    if _LORA not in written and (idle := [key for key in written if key.startswith("lora.")]):
+        yield Problem(
+            (idle[0], _LORA), f"{idle[0]} has no effect without {_LORA}: all weights would train. Add --{_LORA} 16."
         )
     early, limit = "optimizer.early_step_in_backward", "training.max_norm"
     if job[early] and limit in written and job[limit] != math.inf:
@@ -104,6 +110,20 @@ def _first_weights(job: Values) -> Iterator[Problem]:
     if job[quantized] and not (job[_IN_HF] or _loads_pretrained_flavor(job)):
         yield Problem(
             (quantized, _IN_HF), f"{quantized} needs {_IN_HF}, because no other format is quantized. Add --{_IN_HF}."
+        )
+
+
+def _lora(job: Values) -> Iterator[Problem]:
+    if not job[_LORA]:
+        return
+    if job[_RANDOM]:
+        yield Problem((_LORA, _RANDOM), f"{_LORA} would freeze the model's weights, and {_RANDOM} is on. Drop one.")
+    base = "model.hf_assets_path"
+    if job[_IN_HF] and job[_INITIAL] not in (None, "", job[base]):
+        yield Problem(
+            (_LORA, _IN_HF, _INITIAL),
+            f"an adapter is exported for the model at {base}, so it cannot train on the weights at {_INITIAL}. "
+            f"Give that model as {base}, and drop {_INITIAL}.",
         )
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from torchtitan.stagewise.config.schema import ALL_LINEAR
 from torchtitan.stagewise.config.settings import Problem, as_toml
 
 
@@ -28,6 +29,13 @@ _LIMITS = {
     "model.name": _NOT_EMPTY,
     "model.flavor": _NOT_EMPTY,
     "model.dropout": _BELOW_ONE,
+    "lora.rank": _Limit(lambda value: value >= 0, "above 0, or 0 to train all weights"),
+    "lora.alpha": _POSITIVE,
+    "lora.dropout": _BELOW_ONE,
+    "lora.target_modules": _Limit(
+        lambda names: names == [ALL_LINEAR] or (bool(names) and ALL_LINEAR not in names),
+        f'either ["{ALL_LINEAR}"] or the names of layers, such as ["q_proj", "v_proj"]',
+    ),
     "optimizer.lr": _NOT_NEGATIVE,
     "optimizer.beta1": _BELOW_ONE,
     "optimizer.beta2": _BELOW_ONE,

@@ -5,6 +5,8 @@ from typing import Literal
 
 from torchtitan.config import job_config as upstream
 
+ALL_LINEAR = "all-linear"
+
 
 @dataclass
 class Model(upstream.Model):
@@ -22,6 +24,24 @@ class Model(upstream.Model):
 
     random_weights: bool = False
     """Take only the sizes and the tokenizer of the "pretrained" flavor, and start from random weights."""
+
+
+@dataclass
+class Lora:
+    rank: int = 0
+    """Freeze a model of transformers, and train a LoRA adapter of this rank. 0 trains all weights."""
+
+    alpha: float | None = None
+    """The adapter's output is scaled by alpha / rank. Left out, it is twice the rank."""
+
+    dropout: float = 0.0
+    """Dropout on the adapter's input."""
+
+    target_modules: list[str] = field(default_factory=lambda: [ALL_LINEAR])
+    """The layers that get an adapter, by the ends of their names. "all-linear" is every linear layer but the head."""
+
+    modules_to_save: list[str] = field(default_factory=list)
+    """Modules that train in full beside the adapter, and are exported with it."""
 
 
 @dataclass
@@ -123,6 +143,7 @@ class Validation(upstream.Validation):
 @dataclass
 class JobConfig(upstream.JobConfig):
     model: Model = field(default_factory=Model)
+    lora: Lora = field(default_factory=Lora)
     training: Training = field(default_factory=Training)
     parallelism: Parallelism = field(default_factory=Parallelism)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
