@@ -33,7 +33,12 @@ def plan(
 
 
 def show_estimate(estimate: "Estimate") -> None:
-    say(text(estimate.model, "bold"), f"with {estimate.parameters:,} parameters in {estimate.dtype}")
+    precision = f" in {estimate.dtype}"
+    if estimate.frozen_dtype:
+        precision = (
+            f": {estimate.trained_parameters:,} train{precision}, and the rest are frozen in {estimate.frozen_dtype}"
+        )
+    say(text(estimate.model, "bold"), f"with {estimate.parameters:,} parameters{precision}")
     how = [plural(estimate.world_size, "rank"), format_degrees(estimate.degrees), estimate.schedule]
     say(", ".join(filter(None, how)))
     show_heading("Stages")
@@ -61,7 +66,8 @@ def show_estimate(estimate: "Estimate") -> None:
         f"{format_bytes(estimate.checkpoint_bytes)} a step,",
         f"of which {format_bytes(estimate.weights_checkpoint_bytes)} is weights.",
     )
-    if kept := estimate.kept_checkpoints:
+    if estimate.disk_bytes:
         say(
-            f"Up to {format_bytes((kept + 1) * estimate.checkpoint_bytes)} on disk: {kept} kept, and one being written."
+            f"Up to {format_bytes(estimate.disk_bytes)} on disk:",
+            f"{estimate.kept_checkpoints} kept, and one being written.",
         )

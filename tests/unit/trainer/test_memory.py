@@ -30,6 +30,20 @@ def test_transformers_llama_3_8b_fits_two_gpus(tmp_path):
         assert rank.total_bytes + 2 * GIB < rank.peak_bytes <= 72 * GIB
 
 
+def test_llama_3_70b_fits_four_gpus_with_lora(tmp_path):
+    sizes = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    transformers.LlamaConfig(**sizes, **heads, max_position_embeddings=8192, dtype="bfloat16").save_pretrained(tmp_path)
+    plan = estimate_job(str(CONFIGS / "lora_llama3_70b.toml"), ["--model.hf_assets_path", str(tmp_path)], 4)
+    base, adapter = 70_553_706_496, 80 * 16 * (2 * (8192 + 8192) + 2 * (8192 + 1024) + 3 * (8192 + 28672))
+    assert (plan.parameters, plan.trained_parameters) == (base + adapter, adapter)
+    assert (plan.frozen_dtype, plan.dtype) == ("bfloat16", "float32")
+    assert sum(rank.total_bytes for rank in plan.ranks) == 2 * base + 16 * adapter
+    assert plan.disk_bytes == 2 * 2 * base + 3 * 12 * adapter
+    for rank in plan.ranks:
+        assert rank.total_bytes + 4 * GIB < rank.peak_bytes <= 72 * GIB
+
+
 def test_the_schedule_decides_how_many_microbatches_are_kept():
     default = str(CONFIGS / "debug_model.toml")
     one_by_one = estimate_job(default).ranks

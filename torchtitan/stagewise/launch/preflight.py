@@ -21,6 +21,7 @@ from torchtitan.stagewise.models.transformers_model import TransformersArgs, che
 from torchtitan.stagewise.parallel.memory import JobMemory
 from torchtitan.stagewise.parallel.stage_layout import layout_for, schedule_of
 from torchtitan.stagewise.patches.device import check_enough_gpus, gpu_count
+from torchtitan.stagewise.state.saved_adapter import check_saved_adapter
 from torchtitan.stagewise.trainer import uses_our_data
 
 logger = logging.getLogger("stagewise")
@@ -46,6 +47,7 @@ def check_job(config: JobConfig, world_size: int, local_ranks: int, *, estimate_
     model = build_on_meta(spec, model_args, TORCH_DTYPE_MAP[config.training.dtype])
     if isinstance(model_args, TransformersArgs):
         check_transformers_job(model, model_args, config)
+        check_saved_adapter(config, model_args.adapter)
     _check_heads(config, model_args)
     _check_kernels(config, model_args)
     if config.validation.enable and spec.build_validator_fn is None:

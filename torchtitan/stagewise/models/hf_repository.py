@@ -13,6 +13,13 @@ def config_of(source: PathLike) -> ModelConfig:
     return read_model_config(fetch_model(source, weights=False) if is_hub_name(os.fspath(source)) else source)
 
 
+def fetch_small_files(source: str) -> Store:
+    """The folder of a model, with its config, tokenizer and processor, even if the Hub's cache held only some."""
+    if is_hub_name(source):
+        run_in_child(lambda: model_folder(source, weights=False), f"download {source}")
+    return model_folder(source, weights=False, download=False)
+
+
 def fetch_model(source: PathLike, weights: bool) -> Store:
     """The folder of a model, by its name, path or URL. A copy in the Hub's cache costs no request."""
     try:

@@ -19,7 +19,6 @@ from stagewise.errors import ConfigError
 from stagewise.names import suggest
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.from_hf_config import model_from_hf
-from torchtitan.stagewise.models.hf_repository import fetch_model
 from torchtitan.stagewise.models.llama import LLAMA2_FLAVORS, Llama, LlamaArgs
 from torchtitan.stagewise.models.transformers_model import TransformersArgs, build_causal_lm
 from torchtitan.stagewise.models.transformers_parallelize import parallelize_transformers
@@ -41,12 +40,13 @@ def resolve_model(config: JobConfig) -> tuple[TrainSpec, BaseModelArgs]:
             import_module(module)
         except ImportError as error:
             raise ConfigError(f"experimental.custom_import = {module!r} cannot be imported: {error}.") from None
-    if config.model.flavor.lower() == PRETRAINED:
-        return _resolve_pretrained(config)
-    config.model.name = _choose("model.name", config.model.name, _model_names())
-    spec = _spec(config.model.name)
-    config.model.flavor = _choose("model.flavor", config.model.flavor, [*spec.model_args, PRETRAINED])
-    return spec, copy.deepcopy(spec.model_args[config.model.flavor])
+    spec, model_args = (_resolve_pretrained if config.model.flavor.lower() == PRETRAINED else _resolve_flavor)(config)
+    if config.lora.rank and not (isinstance(model_args, TransformersArgs) and model_args.adapter):
+        raise ConfigError(
+            f"lora.rank needs a model of transformers, and {config.model.name} {config.model.flavor} is torchtitan's. "
+            f"Add --model.name {TRANSFORMERS} --model.flavor {PRETRAINED}, with the model as model.hf_assets_path."
+        )
+    return spec, model_args
 
 
 def transformers_spec() -> TrainSpec:
@@ -84,6 +84,13 @@ def _model_names() -> list[str]:
     return sorted({"llama2", TRANSFORMERS, *_supported_models, *train_spec._extra_train_specs} - _UNSUPPORTED)
 
 
+def _resolve_flavor(config: JobConfig) -> tuple[TrainSpec, BaseModelArgs]:
+    config.model.name = _choose("model.name", config.model.name, _model_names())
+    spec = _spec(config.model.name)
+    config.model.flavor = _choose("model.flavor", config.model.flavor, [*spec.model_args, PRETRAINED])
+    return spec, copy.deepcopy(spec.model_args[config.model.flavor])
+
+
 def _resolve_pretrained(config: JobConfig) -> tuple[TrainSpec, BaseModelArgs]:
     settings = config.model
     settings.name, settings.flavor = _choose("model.name", settings.name, _model_names()), PRETRAINED
@@ -93,7 +100,7 @@ def _resolve_pretrained(config: JobConfig) -> tuple[TrainSpec, BaseModelArgs]:
     if not settings.hf_assets_path:
         raise ConfigError(f"model.flavor = {PRETRAINED!r} needs model.hf_assets_path: a model's name or folder.")
     if spec.model_cls is build_causal_lm:
-        return spec, TransformersArgs.from_folder(str(fetch_model(settings.hf_assets_path, weights=False)))
+        return spec, TransformersArgs.from_job(config)
     family, model_args = model_from_hf(settings.hf_assets_path)
     built_in = _built_in_spec(family)
     if settings.name not in train_spec._extra_train_specs:

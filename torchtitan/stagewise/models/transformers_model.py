@@ -10,9 +10,14 @@ import torch
 from torch import nn
 from torchtitan.config import JobConfig as UpstreamConfig
 from torchtitan.protocols.model import BaseModelArgs
+from torchtitan.tools.utils import set_default_dtype
 
 from stagewise import ConfigError
+from stagewise.huggingface import is_hub_name
 from torchtitan.stagewise.config import JobConfig
+from torchtitan.stagewise.data import build_tokenizer
+from torchtitan.stagewise.models.hf_repository import fetch_small_files
+from torchtitan.stagewise.models.lora import LoraSettings
 
 logger = logging.getLogger("stagewise")
 
@@ -24,41 +29,77 @@ class TransformersArgs(BaseModelArgs):
     config: dict[str, Any] = field(default_factory=dict)
     """The model's ``config.json``, with transformers' defaults filled in."""
     vocab_size: int = 0
-    _folder: str = ""
+    """With the job's added tokens."""
+    adapter: dict[str, Any] = field(default_factory=dict)
+    """The keys of ``[lora]`` that a resume must keep, if the job has an adapter."""
+    _source: str = ""
+    _options: dict[str, Any] = field(default_factory=dict)
+    """For the library's ``build_on_meta``."""
+    _lora: LoraSettings | None = None
 
     @classmethod
     def from_folder(cls, folder: str) -> "TransformersArgs":
         config = _read_config(folder)
         values = json.loads(config.to_json_string(use_diff=False))
-        return cls(config=values, vocab_size=config.get_text_config(decoder=True).vocab_size, _folder=folder)
+        return cls(config=values, vocab_size=config.get_text_config(decoder=True).vocab_size, _source=folder)
+
+    @classmethod
+    def from_job(cls, job: JobConfig) -> "TransformersArgs":
+        """The model at ``model.hf_assets_path``, with the job's added tokens and its adapter."""
+        source, added_ids = job.model.hf_assets_path, []
+        args = cls.from_folder(str(fetch_small_files(source)))
+        if is_hub_name(source):  # An exported adapter names its base, which must not be a path in the Hub's cache.
+            args._source = source
+        if job.model.added_tokens:
+            tokenizer = build_tokenizer(job)
+            added_ids = sorted(tokenizer.added_tokens()[token] for token in job.model.added_tokens)
+            args.vocab_size = max(args.vocab_size, tokenizer.get_vocab_size())  # Many models have rows to spare.
+            args._options |= {"vocab_size": args.vocab_size, "tokenizer": tokenizer.files[0].parent}
+        if job.lora.rank:
+            args._lora = LoraSettings(job.lora, added_ids)
+            args.adapter = args._lora.record()
+            if args.config.get("dtype") == job.training.mixed_precision_param == "bfloat16":
+                args._options["dtype"] = torch.bfloat16  # Frozen weights have no small updates to add up.
+        return args
 
     def update_from_config(self, job_config: UpstreamConfig, **kwargs: Any) -> None:
         """The job changes nothing in the model's config."""
 
     def get_nparams_and_flops(self, model: Any, seq_len: int) -> tuple[int, int]:
-        """Counted as upstream does: 6 for each weight that a token is multiplied by, and attention."""
+        """As upstream counts: attention, and 6 for each weight that a token is multiplied by, or 4 if it is frozen."""
         text = model.config.get_text_config(decoder=True)
         experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
         chosen = getattr(text, "num_experts_per_tok", None)
         active_share = chosen / experts if isinstance(experts, int) and isinstance(chosen, int) else 1
-        active = -model.get_input_embeddings().weight.numel()
+        embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+        flops = 12.0 * len(decoder_layers(model)) * getattr(text, "hidden_size", 0) * seq_len
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            active += parameter.numel() * (active_share if ".experts." in name else 1)
-        attention = len(decoder_layers(model)) * getattr(text, "hidden_size", 0) * seq_len
-        return sum(parameter.numel() for parameter in model.parameters()), int(6 * active + 12 * attention)
+            if not name.startswith(f"{embedding}.") and ".original_module." not in name:
+                active = parameter.numel() * (active_share if ".experts." in name else 1)
+                flops += active * (6 if parameter.requires_grad else 4)
+        return sum(parameter.numel() for parameter in model.parameters()), int(flops)
 
 
 def build_causal_lm(args: TransformersArgs) -> nn.Module:
-    """The model, on the default device and in the default dtype, whichever dtype its files have."""
-    from transformers import AutoModelForCausalLM
+    """The model on the meta device, in the default dtype unless it is frozen. Every rank must call it."""
+    from stagewise.huggingface import build_on_meta
 
-    config = _read_config(args._folder)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.get_default_dtype(), trust_remote_code=False)
+    options = {"dtype": torch.get_default_dtype()} | args._options
+    with torch.device("cpu"), set_default_dtype(torch.float32):  # It sets both for the model, and for nothing else.
+        model = build_on_meta(args._source, **options)
+        if args._lora is None:
+            return model
+        return build_on_meta(args._source, peft_config=args._lora.peft_config(model), **options)
 
 
 def is_transformers_model(model: nn.Module) -> bool:
     """Told without importing transformers, which takes seconds."""
     return hasattr(type(model), "save_pretrained")
+
+
+def has_adapter(model: nn.Module) -> bool:
+    """Told without importing peft."""
+    return hasattr(type(model), "get_base_model")
 
 
 def has_balancing_loss(model: Any) -> bool:
@@ -84,6 +125,7 @@ def check_transformers_job(model: Any, args: TransformersArgs, config: JobConfig
     """Raise ``ConfigError`` for what a model of transformers cannot do here."""
     from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
+    model = model.get_base_model() if has_adapter(model) else model
     name = type(model).__name__
     for key in _UNSUPPORTED_DEGREES:
         if getattr(config.parallelism, key) > 1:

@@ -12,7 +12,7 @@ from torchtitan.distributed.activation_checkpoint import apply_ac
 from torchtitan.models.llama3.infra.parallelize import _op_sac_save_list
 
 from torchtitan.stagewise.config import JobConfig
-from torchtitan.stagewise.models.transformers_model import decoder_layers
+from torchtitan.stagewise.models.transformers_model import decoder_layers, has_adapter
 
 
 def parallelize_transformers(part: nn.Module, dims: ParallelDims, config: JobConfig) -> nn.Module:
@@ -58,6 +58,9 @@ def _shard(part: nn.Module, layers: list[nn.Module], dims: ParallelDims, config:
     }
     if training.enable_cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy()
+    for parameter in () if has_adapter(part) else part.parameters():
+        if parameter.is_floating_point():  # transformers keeps some routers in float32, and FSDP trains one dtype.
+            parameter.data = parameter.data.to(TORCH_DTYPE_MAP[training.dtype])
     for layer in layers:
         fully_shard(layer, **options, reshard_after_forward=reshards_after_forward(config))
     # The rest stays with the root: a model's forward may read the weight of its embedding or head without a call.

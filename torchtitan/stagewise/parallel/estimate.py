@@ -11,6 +11,7 @@ from stagewise import plan_stages
 from stagewise.names import fold_names
 from stagewise.tools import ReferenceModel
 from torchtitan.stagewise.config import check_world_size, load_config, ranks_needed
+from torchtitan.stagewise.config.schema import Checkpoint
 from torchtitan.stagewise.models.registry import build_on_meta, resolve_model
 from torchtitan.stagewise.models.transformers_model import TransformersArgs, check_transformers_job
 from torchtitan.stagewise.parallel.memory import ADAM_SLOTS, JobMemory, RankMemory, tensors_by_stage
@@ -31,6 +32,9 @@ class Estimate:
     model: str
     parameters: int
     dtype: str
+    """That of the weights that train."""
+    trained_parameters: int
+    frozen_dtype: str | None
     world_size: int
     degrees: dict[str, int]
     schedule: str | None
@@ -41,6 +45,8 @@ class Estimate:
     checkpoint_bytes: int
     kept_checkpoints: int | None
     """How many retention keeps at most; ``None`` if it keeps all."""
+    disk_bytes: int | None
+    """Those checkpoints and one that is being written. Frozen weights count twice where steps link to them."""
 
 
 def estimate_job(config_file: str, flags: Sequence[str] = (), world_size: int | None = None) -> Estimate:
@@ -59,11 +65,16 @@ def estimate_job(config_file: str, flags: Sequence[str] = (), world_size: int | 
         stages.append(StageEstimate(stage.index, stage.rank, fold_names(stage.modules), *_count(tensors.values())))
         all_tensors += tensors.values()
     parameters, weights = _count(all_tensors)
-    trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    trained_parameters, trained_bytes = _count(trained)
+    checkpoint_bytes = weights + ADAM_SLOTS * trained_bytes
     return Estimate(
         model=f"{config.model.name} {config.model.flavor}",
         parameters=parameters,
-        dtype=config.training.dtype,
+        dtype=_main_dtype(trained),
+        trained_parameters=trained_parameters,
+        frozen_dtype=_main_dtype(frozen) if frozen else None,
         world_size=world_size,
         degrees=memory.degrees,
         schedule=config.parallelism.pipeline_parallel_schedule if layout.pp_degree > 1 else None,
@@ -71,8 +82,9 @@ def estimate_job(config_file: str, flags: Sequence[str] = (), world_size: int | 
         ties=layout.ties,
         ranks=memory.ranks(spec, model_args),
         weights_checkpoint_bytes=weights,
-        checkpoint_bytes=weights + ADAM_SLOTS * trained,
+        checkpoint_bytes=checkpoint_bytes,
         kept_checkpoints=config.checkpoint.keep_latest_k or None,
+        disk_bytes=_disk_bytes(config.checkpoint, checkpoint_bytes, _count(frozen)[1]),
     )
 
 
@@ -80,6 +92,17 @@ def job_reference(config_file: str) -> ReferenceModel:
     """The names and shapes that a checkpoint of the job must have."""
     model = build_on_meta(*resolve_model(load_config(["--job.config_file", config_file])))
     return ReferenceModel.from_layout(config_file, plan_stages(model, 1))
+
+
+def _disk_bytes(settings: Checkpoint, step_bytes: int, frozen_bytes: int) -> int | None:
+    if not settings.keep_latest_k:
+        return None
+    linked = frozen_bytes if settings.link_frozen and "://" not in settings.folder else 0
+    return (settings.keep_latest_k + 1) * (step_bytes - linked) + 2 * linked
+
+
+def _main_dtype(parameters: Iterable[torch.Tensor]) -> str:
+    return str(max(parameters, key=torch.numel).dtype).removeprefix("torch.")
 
 
 def _count(tensors: Iterable[torch.Tensor]) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.initial_weights import InitialWeights
 from torchtitan.stagewise.models.transformers_model import is_transformers_model
 from torchtitan.stagewise.parallel.loss import JobLoss
-from torchtitan.stagewise.parallel.stage_layout import layout_for, schedule_of, stage_table
+from torchtitan.stagewise.parallel.stage_layout import layout_for, parameter_count, schedule_of, stage_table
 
 logger = logging.getLogger("stagewise")
 
@@ -36,9 +36,8 @@ def build_pipeline(
     device: torch.device,
 ) -> Pipeline:
     layout = layout_for(model, config)
-    count = sum(parameter.numel() for parameter in model.parameters())
     table = stage_table(model, layout)
-    logger.info("Model %s %s, %s parameters:\n%s", config.model.name, config.model.flavor, f"{count:,}", table)
+    logger.info("Model %s %s, %s:\n%s", config.model.name, config.model.flavor, parameter_count(model), table)
     # Upstream overlaps the experts' communication through a callback of torch's schedule runtime, which does not run.
     config.parallelism.pipeline_parallel_expert_parallel_overlap = False
     weights = InitialWeights(copy.deepcopy(model), layout, seed, device)

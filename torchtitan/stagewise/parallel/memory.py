@@ -100,7 +100,7 @@ class JobMemory:
     def _trace(self, spec: TrainSpec, model_args: BaseModelArgs) -> list[StageActivations] | None:
         gradient_share = 0.0
         if self._is_one_pass() and not self._config.optimizer.early_step_in_backward:
-            stored_size = TORCH_DTYPE_MAP[self._config.training.dtype].itemsize
+            stored_size = max(tensor.element_size() for tensor in self._tensors[0].values() if tensor.requires_grad)
             gradient_share = stored_size / self._compute_size / self._shards if self._fsdp else 1.0
         try:
             return trace_activations(
@@ -151,17 +151,19 @@ class JobMemory:
     def _fsdp_bytes(self, rank: int) -> int:
         """Gathered weights, and gradients that are not yet reduced."""
         groups: Counter[object] = Counter()
+        trained: Counter[object] = Counter()
         for stage in self._layout.stages_on(rank):
             for name, tensor in self._tensors[stage.index].items():
                 if isinstance(tensor, nn.Parameter):
                     layer = split_at_layer(name)
                     experts = self.degrees["ep"] if ".experts." in name else 1
-                    groups[layer[:2] if layer else name] += self._elements_under_tp(tensor) // experts
-        everything, largest = groups.total(), max(groups.values(), default=0)
+                    group, elements = layer[:2] if layer else name, self._elements_under_tp(tensor) // experts
+                    groups[group] += elements
+                    trained[group] += elements if tensor.requires_grad else 0
         if self._layout.pp_degree > 1:  # A stage reduces its gradients after its last microbatch.
-            return everything * (self._compute_size + self._reduce_size)
-        gathered = 2 * largest if reshards_after_forward(self._config) else everything
-        return gathered * self._compute_size + largest * self._reduce_size
+            return groups.total() * self._compute_size + trained.total() * self._reduce_size
+        gathered = 2 * max(groups.values(), default=0) if reshards_after_forward(self._config) else groups.total()
+        return gathered * self._compute_size + max(trained.values(), default=0) * self._reduce_size
 
     def _elements_under_tp(self, parameter: torch.Tensor) -> int:
         return parameter.numel() // (self.degrees["tp"] if parameter.ndim > 1 else 1)

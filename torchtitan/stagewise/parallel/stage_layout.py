@@ -12,8 +12,9 @@ from stagewise.names import fold_names, format_bytes, suggest
 from stagewise.pipeline import Layout, Placement, plan_stages, stage_sizes, stage_units
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.config.schema import Parallelism
-from torchtitan.stagewise.models.transformers_model import decoder_layers, is_transformers_model
+from torchtitan.stagewise.models.transformers_model import decoder_layers, has_adapter, is_transformers_model
 
+_PEFT_PREFIX = "base_model.model."
 _V_SCHEDULES = (schedules.ScheduleZBVZeroBubble, schedules.ScheduleDualPipeV)
 
 
@@ -39,6 +40,8 @@ def layout_for(model: nn.Module, config: JobConfig) -> Layout:
     layout = plan_stages(model, degree, num_stages=count, placement=placement, modules=modules)
     if modules:  # Balanced stages follow the forward's order already.
         _check_order(stage_units(model), layout)
+    if has_adapter(model):
+        _check_every_stage_trains(model, layout)
     return layout
 
 
@@ -48,6 +51,13 @@ def schedule_of(config: JobConfig) -> str:
     if settings.pipeline_parallel_degree == 1:
         return "1F1B"
     return settings.pipeline_parallel_schedule_csv or settings.pipeline_parallel_schedule
+
+
+def parameter_count(model: nn.Module) -> str:
+    """Such as "139,399,488 parameters, of which 4,884,480 train"."""
+    total = sum(parameter.numel() for parameter in model.parameters())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    return f"{total:,} parameters" + (f", of which {trained:,} train" if trained < total else "")
 
 
 def stage_table(model: nn.Module, layout: Layout) -> str:
@@ -74,11 +84,23 @@ def _check_order(units: list[str], layout: Layout) -> None:
             )
 
 
+def _check_every_stage_trains(model: nn.Module, layout: Layout) -> None:
+    """Upstream builds an optimizer for each stage, and torch refuses one without parameters."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    training = {layout.owner(name) for name, parameter in parameters if parameter.requires_grad}
+    for stage in layout.stages:
+        if stage not in training:
+            raise LayoutError(
+                f"stage {stage.index} ({', '.join(fold_names(stage.modules))}) would have nothing to train. Add one of "
+                "its layers to lora.target_modules, or give it a layer that has an adapter."
+            )
+
+
 def _chosen_modules(model: nn.Module, settings: Parallelism, default_count: int) -> list[list[str]] | None:
     if settings.module_fqns_per_model_part:
-        return settings.module_fqns_per_model_part
+        return [_with_prefix(model, names) for names in settings.module_fqns_per_model_part]
     if settings.pipeline_parallel_split_points:
-        return _cut_at(stage_units(model), settings.pipeline_parallel_split_points)
+        return _cut_at(stage_units(model), _with_prefix(model, settings.pipeline_parallel_split_points))
     per_stage = settings.pipeline_parallel_layers_per_stage
     ends = settings.pipeline_parallel_first_stage_less_layers, settings.pipeline_parallel_last_stage_less_layers
     layers = len(_layer_names(model))
@@ -100,6 +122,11 @@ def _chosen_modules(model: nn.Module, settings: Parallelism, default_count: int)
             "Change them, or leave them out to have the stages balanced."
         ) from None
     return _under_own_names(model, stages) if is_transformers_model(model) else stages
+
+
+def _with_prefix(model: nn.Module, names: list[str]) -> list[str]:
+    """A job names modules as its base model does, or as peft does."""
+    return [_PEFT_PREFIX + name.removeprefix(_PEFT_PREFIX) for name in names] if has_adapter(model) else names
 
 
 def _layer_names(model: nn.Module) -> list[str]:

@@ -188,8 +188,9 @@ class JobCheckpoints:
     def _make_up_export(self, step: int) -> None:
         """The export follows the commit, so a job may have died between the two. Its config is written last."""
         self._checkpointer.wait()
+        config_file = "adapter_config.json" if self._trainer.job_config.lora.rank else CONFIG_FILE
         if not self._ranks.on_coordinator(
-            "looking for the export", lambda: self._checkpointer.folder.step(step).size(CONFIG_FILE)
+            "looking for the export", lambda: self._checkpointer.folder.step(step).size(config_file)
         ):
             self._export(step)
 

@@ -164,6 +164,14 @@ def test_a_model_that_we_would_compute_wrongly_is_refused(pretrained, tmp_path, 
         model_from_hf(tmp_path / "hf")
 
 
+def test_experts_that_ask_for_a_balancing_loss_are_not_converted(pretrained, tmp_path):
+    pretrained("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8, output_router_logits=True)
+    with pytest.raises(ConfigError, match="balancing loss"):
+        model_from_hf(tmp_path / "hf")
+    edit_config(tmp_path / "hf", output_router_logits=False)
+    assert model_from_hf(tmp_path / "hf")[0] == "qwen3"
+
+
 def test_a_config_is_read_as_editors_and_older_versions_write_it(pretrained, tmp_path):
     pretrained(rope_parameters=LLAMA3_ROPE)
     expected = model_from_hf(tmp_path / "hf")
