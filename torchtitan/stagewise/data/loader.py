@@ -14,15 +14,13 @@ from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.config.job_config import DataLoader as LoaderSettings
 
 from stagewise.errors import ConfigError, UnsupportedCheckpointError
-from torchtitan.stagewise.data.reading import Reading
+from torchtitan.stagewise.data.reading import STATE_VERSION, Reading
 from torchtitan.stagewise.data.samples import TEXT, Position, RankShare, Rounds, Sample, Samples, changed_data
 from torchtitan.stagewise.data.shuffling import Order
 
 logger = logging.getLogger("stagewise.data")
 
 Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
-
-_STATE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,6 @@ class TrainingLoader(BaseDataLoader):
     def state_dict(self) -> dict[str, Any]:
         position = self._position
         return {
-            "version": _STATE_VERSION,
             "samples": position.samples,
             "epoch": position.epoch,
             "cursor": dict(position.cursor),
@@ -119,10 +116,10 @@ class TrainingLoader(BaseDataLoader):
                 "The checkpoint's data position is upstream torchtitan's, a pickle for each rank, and is not read."
             )
             return
-        if state_dict["version"] not in range(1, _STATE_VERSION + 1):
+        if state_dict["version"] not in range(1, STATE_VERSION + 1):
             raise UnsupportedCheckpointError(
                 f"The checkpoint's data position has version {state_dict['version']}, and this release reads "
-                f"versions up to {_STATE_VERSION}. Upgrade Stagewise."
+                f"versions up to {STATE_VERSION}. Upgrade Stagewise."
             )
         if (reading := self._reading.as_saved(state_dict)) != self._reading:
             self._reading, self._reader = reading, self._open_reader(reading)

@@ -13,6 +13,8 @@ from torchtitan.stagewise.data.child_process import run_in_child
 from torchtitan.stagewise.data.disk_cache import cache_root, digest
 from torchtitan.stagewise.data.sources import hub_repositories
 
+STATE_VERSION = 2
+
 # Ranks inherit this variable, forked or not, and so read what their launcher has prepared.
 _SETTLED = "_STAGEWISE_READING"
 
@@ -26,7 +28,9 @@ class Reading:
     """A position of version 1 counts a BOS and an EOS around every document, even one that has its own."""
 
     def state(self) -> dict[str, Any]:
-        return {"revisions": json.dumps(self.revisions, sort_keys=True), "repeats_markers": int(self.repeats_markers)}
+        """A run keeps the version of position that it started with."""
+        version = 1 if self.repeats_markers else STATE_VERSION
+        return {"version": version, "revisions": json.dumps(self.revisions, sort_keys=True)}
 
     def as_saved(self, state: dict[str, Any]) -> "Reading":
         """That of a saved position, for the same data sets."""
@@ -34,7 +38,7 @@ class Reading:
             return Reading(dict.fromkeys(self.revisions, ""), repeats_markers=True)
         saved = json.loads(state["revisions"])
         revisions = {name: saved.get(name, revision) for name, revision in self.revisions.items()}
-        return Reading(revisions, bool(state["repeats_markers"]))
+        return Reading(revisions)
 
 
 def reading_for(job_config: JobConfig) -> Reading:

@@ -58,5 +58,5 @@ def test_a_run_of_the_release_goes_on_with_the_samples_that_it_would_have_had(fo
     config = job("a.txt", dataset_mode=mode, seq_len=4)
     first, state = feed(config, tokenizer, ranks=1, samples=2, state=state | {"tokenizer": TOKENIZER})
     second, _ = feed(config, tokenizer, ranks=1, samples=2, state=state)
-    assert first + second == expected
+    assert (first + second, state["version"]) == (expected, 1)
     assert "changed" not in caplog.text
