@@ -50,6 +50,7 @@ class Stages:
             self.layers.append([module for name, module in part.named_modules() if name in names])
         for module in (self._whole, *self.parts):
             _autocast_experts(module, self._device.type)
+            _guard_batch_norms(module)
 
     def whole_model(self) -> nn.Module:
         """A new copy. Each of its tensors is one NaN or zero on the device, in the shape of the real one."""
@@ -159,3 +160,15 @@ def _shadow_with_casts(device_type: str, experts: nn.Module, args: Any) -> None:
 def _remove_casts(experts: nn.Module, args: Any, output: Any) -> None:
     for name, _ in experts.named_parameters(recurse=False, remove_duplicate=False):
         vars(experts).pop(name, None)
+
+
+def _guard_batch_norms(model: nn.Module) -> None:
+    """On the CPU, torch's backward misreads a permuted gradient of one row, and microbatches often have one row."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+            module.register_forward_hook(_with_contiguous_gradient)
+
+
+def _with_contiguous_gradient(norm: nn.Module, args: Any, output: torch.Tensor) -> None:
+    if output.is_cpu and output.requires_grad and len(output) == 1:
+        output.register_hook(lambda gradient: gradient if gradient is None else gradient.contiguous())
