@@ -109,7 +109,8 @@ def _resize(config: Any, vocab_size: int) -> int:
 
 def _model(model_class: Any, config: Any, dtype: torch.dtype, trusted: bool) -> Any:
     if isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
-        fitting = [each for each in (config, config.get_text_config()) if isinstance(each, model_class.config_class)]
+        config_class: Any = model_class.config_class or object
+        fitting = [each for each in (config, config.get_text_config()) if isinstance(each, config_class)]
         if not fitting:
             raise ConfigError(
                 f"{config.name_or_path} is a model of type {config.model_type}, which {model_class.__name__} is not. "

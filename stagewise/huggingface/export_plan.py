@@ -36,7 +36,8 @@ class Output(NamedTuple):
         if self.layer is None:
             return to_stored(model.base, self.conversions[0], values)
         inputs = {region.name: value for region, value in zip(self.inputs, values, strict=True)}
-        merged, stored = merge_layer(model, self.layer, inputs), {}
+        merged = merge_layer(model, self.layer, inputs)
+        stored: dict[str, torch.Tensor] = {}
         for conversion in self.conversions:
             boxes = [box_of(merged[name], offsets, sizes) for name, offsets, sizes in conversion.regions]
             stored |= to_stored(model.base, conversion, boxes)

@@ -44,7 +44,7 @@ def tokenizer_details(location: str) -> dict[str, Any]:
     try:
         if "://" in location:
             files = find_tokenizer(location)
-            return tokenizer_record(_open_files(_tokenizer_files(files, []))) | {"tokenizer": files}
+            return tokenizer_record(_open_files(_tokenizer_files(files[0], []))) | {"tokenizer": files}
         return tokenizer_record(_open_tokenizer(location))
     except ConfigError:
         return {"tokenizer": []}

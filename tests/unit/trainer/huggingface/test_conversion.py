@@ -19,6 +19,7 @@ from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.data import build_tokenizer
 from torchtitan.stagewise.models.from_hf_config import model_from_hf
 from torchtitan.stagewise.models.registry import model_from_record, model_record
+from torchtitan.stagewise.state.hf_assets import tokenizer_details
 from torchtitan.stagewise.state.hf_export import export_to_hf
 from torchtitan.stagewise.state.hf_import import import_from_hf, load_hf_weights
 
@@ -267,3 +268,9 @@ def test_a_routing_bias_that_transformers_has_no_place_for_is_refused(pretrained
     stagewise.save(tmp_path / "step", model=model, details={"model": model_record("qwen3", "pretrained", args)})
     with pytest.raises(stagewise.ConfigError, match="expert_bias"):
         export_to_hf(tmp_path / "step", tmp_path / "out")
+
+
+def test_a_tokenizer_at_a_url_is_recorded_as_its_local_copy_is(tmp_path):
+    word_tokenizer(["<unk>", "stage", "<s>", "</s>"]).save(str(tmp_path / "tokenizer.json"))
+    fsspec.filesystem("memory").put(str(tmp_path), url := f"memory://{tmp_path.name}", recursive=True)
+    assert tokenizer_details(url)["tokenizer_ids"] == tokenizer_details(str(tmp_path))["tokenizer_ids"]
