@@ -22,7 +22,7 @@ checks=$!
 
 # Files are dealt out in order, and the short unit tests come last, so that both workers end together.
 status=0
-pytest tests/integration tests/unit --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations=15 || status=$?
+pytest tests/integration tests/unit -m "not nightly" --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations=15 || status=$?
 wait "$checks" || status=$?
 cat "$report"
 exit "$status"

@@ -148,7 +148,8 @@ def parse_action(text: str) -> Any:
 
 def recomputes_saved_tensors(node: Any) -> bool:
     """Whether a node of autograd gets what it saved through a hook, as under activation checkpointing."""
-    for name in _saved_tensor_names(type(node)):
+    kind: type = type(node)
+    for name in _saved_tensor_names(kind):
         saved = getattr(node, name)
         if any(getattr(each, "unpack_hook", None) for each in (saved if isinstance(saved, tuple) else [saved])):
             return True

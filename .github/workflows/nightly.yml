@@ -22,6 +22,14 @@ jobs:
       - uses: ./.github/actions/setup
       - run: scripts/integration.sh | tee -a "$GITHUB_STEP_SUMMARY"
 
+  slow-tests:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: scripts/test.sh -m nightly tests/integration tests/unit
+
   random-steps:
     runs-on: ubuntu-latest
     timeout-minutes: 30

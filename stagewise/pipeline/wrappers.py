@@ -1,6 +1,7 @@
 """Names without the prefixes that torch.compile, activation checkpointing and DDP add."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
@@ -25,6 +26,11 @@ def canonical_names(module: nn.Module) -> Callable[[str], str]:
         return ".".join(piece for end, piece in enumerate(path, 1) if path[:end] not in replicated)
 
     return canonical
+
+
+def without_peft(model: Any) -> Any:
+    """The model inside peft's wrapper, or else the model itself. It does not import peft."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def _replicated_paths(root: nn.Module) -> set[tuple[str, ...]]:

@@ -39,7 +39,7 @@ def digests_of(batches: Sequence[Mapping[str, Any]]) -> dict[str, int]:
                         raise ConfigError(f"{name!r} is on the meta device. Give every stage the batch's values.")
                     digest.update(repr((number, leaf.dtype, leaf.shape)).encode())
                     flat = leaf.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-                    digest.update(flat.view(torch.uint8).numpy())
+                    digest.update(flat.view(torch.uint8).numpy().data)
                 else:
                     digest.update(repr(leaf if isinstance(leaf, PLAIN) else type(leaf).__name__).encode())
     return {name: digest.intdigest() for name, digest in hashes.items()}

@@ -19,7 +19,7 @@ _HARMLESS_FUNCTIONS = ("RegisterPostBackwardFunction", "_FromTorchTensor", "_ToT
 
 def backward(outputs: Sequence[torch.Tensor], gradients: Gradients, inputs: Sequence[torch.Tensor]) -> Gradients:
     """Add to the weights' gradients, and return those of ``inputs``."""
-    torch.autograd.backward(outputs, gradients)  # type: ignore[arg-type]
+    torch.autograd.backward(outputs, gradients)
     return [tensor.grad for tensor in inputs]
 
 
@@ -40,7 +40,7 @@ def backward_to_inputs(
     arriving: dict[Node, Any] = {}
     hooks = [node.register_prehook(partial(arriving.__setitem__, node)) for node in branches]
     try:
-        torch.autograd.backward(outputs, gradients, retain_graph=True, inputs=wanted)  # type: ignore[arg-type]
+        torch.autograd.backward(outputs, gradients, retain_graph=True, inputs=wanted)
     finally:
         for hook in hooks:
             hook.remove()
@@ -71,7 +71,7 @@ def _branches_to_weights(
     weights: dict[Node, dict[int, torch.Tensor]] = {}
     branches: dict[Node, list[torch.Tensor]] = {}
     for node in _leaves_first(roots):
-        is_function = isinstance(node, BackwardCFunction) and not node.name().startswith(_HARMLESS_FUNCTIONS)
+        is_function = not node.name().startswith(_HARMLESS_FUNCTIONS) and isinstance(node, BackwardCFunction)
         if is_function or recomputes_saved_tensors(node):
             return None
         children = [child for child, _ in node.next_functions if child is not None]

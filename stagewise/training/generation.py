@@ -10,6 +10,7 @@ from torch import nn
 
 from stagewise.errors import ConfigError
 from stagewise.pipeline.autoforward.replay.random_state import random_state, set_random_state
+from stagewise.pipeline.wrappers import without_peft
 from stagewise.training.microbatches import Batch
 from stagewise.training.randomness import Draws
 from stagewise.training.runner import Runner
@@ -27,7 +28,8 @@ def generate(runner: Runner, draws: Draws, arguments: Batch) -> Any:
             "generate() needs the model's own forward, and replicas that Pipeline itself has sharded. "
             "Export the model with save_pretrained(), and use transformers."
         )
-    whole, part, arguments = stages.whole_model(), stages.parts[0], stages.on_device(arguments)
+    whole: Any = stages.whole_model()
+    arguments = stages.on_device(arguments)
     # Every rank samples, from the same logits, so each must start from the first stage's generators.
     set_random_state(runner.links.share(random_state(device), 0), device)
 
@@ -35,7 +37,7 @@ def generate(runner: Runner, draws: Draws, arguments: Batch) -> Any:
         output = runner.decode(keywords, draws, function)
         return runner.links.share(output and keep(output), runner.last_stage.rank)
 
-    model, source = (each.get_base_model() if hasattr(type(each), "get_base_model") else each for each in (whole, part))
+    model, source = without_peft(whole), without_peft(stages.parts[0])
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise ConfigError(f"{type(model).__name__} does not generate. Use predict().")
     if model is not whole and whole.active_peft_config.is_prompt_learning:

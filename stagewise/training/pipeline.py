@@ -1,6 +1,7 @@
 """``Pipeline``: a model on several ranks that trains as it does in one process."""
 
 import contextlib
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -152,7 +153,7 @@ class Pipeline:
         from stagewise.huggingface.building import build_on_meta
         from stagewise.huggingface.loading import load_pretrained
 
-        options = {name: rest.pop(name) for name in ("pp_degree", *cls.__init__.__kwdefaults__) if name in rest}
+        options = {name: rest.pop(name) for name in inspect.signature(cls).parameters if name in rest}
         Ranks(options.get("pp_degree", getattr(options.get("layout"), "pp_degree", None)), options.get("mesh"))
         model = build_on_meta(
             source, model_class=model_class, peft_config=peft_config, vocab_size=vocab_size, dtype=dtype, **rest

@@ -15,7 +15,7 @@ from torch import nn
 from stagewise._torch import tree_flatten_with_path
 from stagewise.errors import LayoutError
 from stagewise.pipeline.autoforward.placeholder import PLAIN
-from stagewise.pipeline.wrappers import canonical_names
+from stagewise.pipeline.wrappers import canonical_names, without_peft
 from stagewise.training.agreement import Intent
 from stagewise.training.lending import Lender
 from stagewise.training.microbatches import Batch
@@ -77,7 +77,7 @@ def is_swept(model: nn.Module) -> bool:
         code = [type(module), *hooks, *filter(None, [vars(module).get("forward")])]
         if not all(str(getattr(each, "__module__", "")).startswith(_LIBRARIES) for each in code):
             return False
-    base = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    base = without_peft(model)
     return type(base).__name__ in files(__package__).joinpath("swept_models.txt").read_text().split()
 
 

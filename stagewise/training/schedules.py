@@ -107,7 +107,8 @@ def _read(path: str | os.PathLike[str]) -> Order:
 def _check_runs_through(order: Order, name: str) -> None:
     """Each action must come once, after those that it needs, or the ranks would wait for each other."""
     every = [action for actions in order for action in actions]
-    stages, microbatches = (1 + max((action[field] for action in every), default=0) for field in (1, 2))  # type: ignore[type-var, operator]
+    stages = 1 + max((action.stage for action in every), default=0)
+    microbatches = 1 + max((action.microbatch for action in every), default=0)
     done: set[tuple[str, int, int]] = set()
     waiting = [list(reversed(actions)) for actions in order]
     while ready := [actions.pop() for actions in waiting if actions and _needs(actions[-1], stages) <= done]:

@@ -95,6 +95,7 @@ class Step:
                 self._second_halves.pop((stage, microbatch), lambda: None)()
                 return Message()
             inputs, outputs = self._graphs.pop((stage, microbatch))
+            pairs: list[tuple[torch.Tensor, torch.Tensor | None]]
             if self._source(action) is None:
                 pairs = [(loss, None) for loss in outputs]
             else:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from stagewise.pipeline.autoforward.placeholder import Unsplittable
+from stagewise.pipeline.wrappers import without_peft
 
 # transformers gathers these with hooks, which on a stage would see only its own layers.
 _FROM_EVERY_LAYER = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -61,7 +62,8 @@ def _has_cache(forward: Callable[..., Any]) -> bool:
 
 def _inside_peft(module: Any) -> nn.Module | None:
     """The model that peft's wrapper hands its keywords to."""
-    return module.get_base_model() if hasattr(type(module), "get_base_model") else None
+    inner = without_peft(module)
+    return None if inner is module else inner
 
 
 def adapt(root: nn.Module) -> None:

@@ -32,8 +32,8 @@ def set_random_state(state: RandomState, device: torch.device) -> None:
     if "python" in state:
         random.setstate(state["python"])
     if "numpy" in state:
-        kind, keys, *rest = state["numpy"]
-        np.random.set_state((kind, np.frombuffer(keys, np.uint32), *rest))
+        kind, keys, position, has_normal, normal = state["numpy"]
+        np.random.set_state((kind, np.frombuffer(keys, np.uint32), position, has_normal, normal))
 
 
 def seed_generators(seed: int, device: torch.device) -> None:

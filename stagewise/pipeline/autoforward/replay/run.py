@@ -18,7 +18,7 @@ from stagewise.pipeline.autoforward.replay.random_state import random_state, set
 from stagewise.pipeline.autoforward.replay.tape import Event, Tape, dumps, loads
 from stagewise.pipeline.autoforward.replay.values import Form, Key, Value
 
-Roots = Mapping[Hashable, Any]
+Roots = dict[Hashable, Any]
 _ARGUMENTS = "arguments"
 
 
@@ -67,7 +67,9 @@ class Run:
     def call(self, name: str, owner: int, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Answer a call of a unit of stage ``owner``."""
         # transformers gathers router logits and hidden states by hooks, in a dict that a context variable holds.
-        roots = {variable.name: held for variable, held in contextvars.copy_context().items() if type(held) is dict}
+        roots: Roots = {
+            variable.name: held for variable, held in contextvars.copy_context().items() if type(held) is dict
+        }
         roots[_ARGUMENTS] = [args, dict(kwargs)]
         if self.is_replaying:
             return self._replay(repr(name), roots)
@@ -80,7 +82,7 @@ class Run:
         return self._compute(repr(name), module, roots)
 
     def operate(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, values: list[Value]) -> Any:
-        roots = {_ARGUMENTS: [args, dict(kwargs)]}
+        roots: Roots = {_ARGUMENTS: [args, dict(kwargs)]}
         if self.is_replaying:
             return self._replay(name, roots)
         if self.is_recording and any(value.stage > self.stage for value in values):
@@ -247,7 +249,7 @@ class Run:
 
 def plain_output(output: Any) -> Any:
     """The last stage's result, with the data of its values in their places."""
-    roots = {_ARGUMENTS: [output]}
+    roots: Roots = {_ARGUMENTS: [output]}
     Reachable(roots).unwrap(_ARGUMENTS)
     (output,) = roots[_ARGUMENTS]
     tree_map_only(Value, Value.present, output)  # Those that are left have no data, and raise.
