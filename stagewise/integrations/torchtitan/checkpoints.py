@@ -29,6 +29,8 @@ class Options:
 class Checkpoints(CheckpointManager):
     """Initial loads and the export to Hugging Face's format stay upstream's."""
 
+    exclude_from_loading: list[str]
+
     def __init__(
         self, job: Any, layout: Layout | None, degrees: Mapping[str, int], device: torch.device, **state: Any
     ) -> None:

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.data import build_tokenizer, tokenizer_record
+from torchtitan.stagewise.state.hf_assets import tokenizer_details
 from torchtitan.stagewise.state.mismatches import token_difference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,6 +93,12 @@ def test_tokens_may_be_added_but_then_neither_dropped_nor_moved(original, origin
 def test_a_tokenizer_of_another_format_is_judged_by_its_ids(origin):
     built_in = opened("")
     assert difference(origin, built_in) and difference(recorded(built_in), built_in) is None
+
+
+def test_a_tokenizer_at_a_url_is_compared_too(original, tmp_path):
+    changed = edited(original, tmp_path, swap_two_rare_tokens)
+    origin = tokenizer_details(tmp_path.as_uri())
+    assert difference(origin, opened(original)) and difference(origin, changed) is None
 
 
 def test_a_checkpoint_that_names_only_its_files_is_judged_by_them_while_they_last(original, tmp_path):
