@@ -17,6 +17,7 @@ class Request(NamedTuple):
     method: str
     path: str
     is_copy: bool
+    has_crc: bool
     bytes_fetched: int = 0
 
 
@@ -56,7 +57,8 @@ class _Handler(BaseHTTPRequestHandler):
             proxy.in_flight += 1
             proxy.most_in_flight = max(proxy.most_in_flight, proxy.in_flight)
         try:
-            self._forward(proxy, Request(self.command, self.path, "x-amz-copy-source" in self.headers))
+            has_crc = "x-amz-sdk-checksum-algorithm" in self.headers
+            self._forward(proxy, Request(self.command, self.path, "x-amz-copy-source" in self.headers, has_crc))
         finally:
             with proxy.lock:
                 proxy.in_flight -= 1

@@ -1,6 +1,7 @@
 """Collectives on Python objects, and blocks of code that end the same way on every rank."""
 
 import contextlib
+import resource
 import traceback
 import warnings
 import weakref
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
-from stagewise.errors import LostRankError, StagewiseError
+from stagewise.errors import ConfigError, LostRankError, StagewiseError
 from stagewise.names import fold_numbers
 
 T = TypeVar("T")
@@ -48,6 +49,11 @@ class Collectives:
         self.is_coordinator = self.rank == 0
         self.is_disconnected = False
         self.group = _world_on_gloo() if self.size > 1 and group in (None, dist.group.WORLD) else group
+        if self.size > 1 and group is not None and self.group is group and not _takes_host_tensors(group):
+            raise ConfigError(
+                f"process_group has the backend {dist.get_backend(group)}, which cannot send host memory. Pass a "
+                "group of the same ranks from dist.new_group(ranks, backend='gloo'), or none for all ranks."
+            )
 
     @contextlib.contextmanager
     def all_or_none(self, what: str) -> Iterator[None]:
@@ -194,8 +200,24 @@ def _world_on_gloo() -> dist.ProcessGroup | None:
     if world is None or "cpu:gloo" in dist.get_backend_config(world):
         return None
     if world not in _gloo_groups:
-        _gloo_groups[world] = dist.new_group(backend="gloo")
+        _gloo_groups[world] = new_gloo_group()
     return _gloo_groups[world]
+
+
+def _takes_host_tensors(group: dist.ProcessGroup) -> bool:
+    return "cpu:" in dist.get_backend_config(group)
+
+
+def new_gloo_group(timeout: timedelta | None = None) -> dist.ProcessGroup:
+    """A group of all ranks. It takes a socket for each, so the soft limit on open files first grows by as many."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY:
+        wanted = soft + dist.get_world_size()
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
+            )
+    return dist.new_group(backend="gloo", timeout=timeout)
 
 
 def _one_error(failures: Mapping[int, BaseException], size: int) -> StagewiseError:

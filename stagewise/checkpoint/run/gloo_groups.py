@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from stagewise.checkpoint.collectives import FIRST_FREE_TAG, Collectives, lost_contact_as_error
+from stagewise.checkpoint.collectives import FIRST_FREE_TAG, Collectives, lost_contact_as_error, new_gloo_group
 
 
 class Channel:
@@ -39,7 +39,7 @@ class GlooGroup:
         with_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self.world = dist.group.WORLD if with_others else None
         self.timeout = timeout
-        self.collectives = Collectives(dist.new_group(backend="gloo", timeout=timeout) if with_others else None)
+        self.collectives = Collectives(new_gloo_group(timeout) if with_others else None)
         self.users = 0
         self.had_owner = False
         self._tags = itertools.count(FIRST_FREE_TAG)

@@ -48,12 +48,22 @@ class FolderLock(Protocol):
 
 
 def lock_folder(store: Store) -> FolderLock:
-    """Lock the folder with ``flock`` or, where there is none, with a lease."""
+    """Lock the folder with ``flock`` or, where that is missing or outlives a dead node, with a lease."""
     store.make()
-    if isinstance(store, LocalStore):
+    if isinstance(store, LocalStore) and not _is_on_nfs_3(store):
         with contextlib.suppress(_NoLocks):
             return _FileLock(store)
     return _Lease(store)
+
+
+def _is_on_nfs_3(store: LocalStore) -> bool:
+    """Before version 4, a server keeps a dead client's lock until that client boots again."""
+    path, kind = store.path.resolve(), ""
+    with contextlib.suppress(OSError):
+        for mount in sorted(psutil.disk_partitions(all=True), key=lambda mount: len(mount.mountpoint)):
+            if path.is_relative_to(mount.mountpoint):
+                kind = mount.fstype
+    return kind == "nfs"
 
 
 class _NoLocks(StorageError):
@@ -217,6 +227,7 @@ class _Lease:
         deadline = time.monotonic() + LEASE_SECONDS
         while time.monotonic() < deadline:
             time.sleep(HEARTBEAT_SECONDS / 5)
+            self._store.refresh()
             now = self._store.read(LOCK_FILE)
             if now is None:
                 return

@@ -1,19 +1,15 @@
 """When to save: by steps, by the clock, or because the job is told to stop. All ranks decide alike."""
 
 import contextlib
-import logging
-import os
 import signal
-import threading
 import time
 from collections.abc import Collection
 from datetime import timedelta
 from typing import NamedTuple, Self
 
 from stagewise.checkpoint.run.gloo_groups import gloo_group
+from stagewise.checkpoint.run.stop_signals import StopSignals
 from stagewise.errors import ConfigError
-
-logger = logging.getLogger("stagewise")
 
 PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 """The signals on which ``SaveSchedule`` has a job save and stop."""
@@ -39,6 +35,7 @@ class SaveSchedule:
         every_steps: Save when the step is a multiple of this; 0 for never.
         every_seconds: Save when this long has passed since the last save; 0 for never.
         stop_signals: One of these, to any rank, makes all ranks save at the next step boundary and stop.
+            Workers that are forked from now on, such as a ``DataLoader``'s, outlive it. It takes the main thread.
         timeout: How long a rank waits for the others to finish their step.
         snapshot_every_steps: Set ``snapshot`` in the decision when the step is a multiple of this; 0 for never.
     """
@@ -62,13 +59,7 @@ class SaveSchedule:
         self._last_save = time.monotonic()
         self._told_to_stop = self._told_to_save = False
         self._resources = contextlib.ExitStack()
-        self._process = os.getpid()
-        if threading.current_thread() is threading.main_thread():
-            for number in stop_signals:
-                previous = signal.signal(number, self._on_signal)
-                self._resources.callback(signal.signal, number, previous or signal.SIG_DFL)
-        elif stop_signals:
-            logger.warning("Only the main thread can catch signals, so a stop signal will not lead to a save.")
+        self._resources.callback(StopSignals(stop_signals, self.request_stop).close)
         self._channel = self._resources.enter_context(gloo_group(timeout, own_collectives=False)).new_channel()
 
     def __enter__(self) -> Self:
@@ -100,10 +91,3 @@ class SaveSchedule:
     def close(self) -> None:
         """Put the earlier signal handlers back."""
         self._resources.close()
-
-    def _on_signal(self, number: int, frame: object) -> None:
-        if os.getpid() == self._process:
-            self.request_stop()
-        elif number == signal.SIGTERM:  # A forked worker inherits this handler, and its parent must be able to end it.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)

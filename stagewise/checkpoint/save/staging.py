@@ -1,5 +1,6 @@
 """A background save's private copy of the tensors, in one block of host memory that is kept between saves."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Sequence
@@ -76,6 +77,9 @@ class _Arena:
             with torch.cuda.device(device):
                 status = torch.cuda.cudart().cudaHostRegister(self.memory.data_ptr(), size, 1)  # 1: for all devices.
             if int(status):
+                # CUDA keeps the error for whoever asks next. A kernel's launch asks, so let that be this one.
+                with contextlib.suppress(RuntimeError):
+                    torch.ones(1, device=device)
                 raise _no_memory(size, f"cudaHostRegister: {torch.cuda.cudart().cudaGetErrorString(status)}")
             weakref.finalize(self, _unpin, self.memory, os.getpid()).atexit = False
 

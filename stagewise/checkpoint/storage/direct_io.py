@@ -6,6 +6,7 @@ import errno
 import fcntl
 import mmap
 import os
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -13,13 +14,19 @@ import numpy as np
 _BUFFER_BYTES = 4 << 20
 _ALIGNMENT = 4096
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
+_MADV_WIPEONFORK = 18  # With MADV_DONTFORK, a child that frees its mmap object would unmap whatever lies there by then.
+_ADVICE = (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK) if sys.platform == "linux" else ()
 
 
 def huge_pages(size: int) -> mmap.mmap:
-    """Aligned memory, in huge pages where the kernel gives them: those are copied faster, and are fewer for a disk."""
+    """Aligned memory, in huge pages where the kernel gives them: those are copied faster, and are fewer for a disk.
+
+    A forked child sees zeros in it. Linux would otherwise copy all of it, once it is pinned, for each loader worker.
+    """
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError, AttributeError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    for advice in _ADVICE:
+        with contextlib.suppress(OSError):
+            pages.madvise(advice)
     return pages
 
 

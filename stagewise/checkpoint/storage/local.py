@@ -114,6 +114,12 @@ class LocalStore(Store):
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
+    def refresh(self) -> None:
+        """Opening a folder makes an NFS client ask the server. A miss is cached in any folder on the way."""
+        for folder in (*reversed(self.path.parents), self.path):
+            with contextlib.suppress(OSError):
+                os.scandir(folder).close()
+
     def rename(self, name: str) -> None:
         """Move the folder to a sibling name."""
         self.attempt("rename", "", lambda: self.path.rename(self.path.with_name(name)), delays=())

@@ -67,7 +67,7 @@ class RemoteStore(Store):
         self.attempt("write", name, lambda: self._fs.pipe_file(self._path(name), data))
 
     def create(self, name: str, size: int | None = None) -> AbstractContextManager[Sink]:
-        return self._fs.upload(self._path(name), size) if self._is_s3 else self._create_by_driver(name)
+        return self._fs.upload(self._path(name), size, self.backoff) if self._is_s3 else self._create_by_driver(name)
 
     def open(self, name: str) -> Source:
         self._fs.invalidate_cache()
@@ -93,7 +93,8 @@ class RemoteStore(Store):
             self.attempt("create", "", lambda: self._fs.makedirs(self._root, exist_ok=True))
 
     def remove_if_empty(self) -> None:
-        if "s3" not in self._fs.protocol and not self.names():
+        is_bucket = "/" not in self._root  # gcsfs and adlfs would delete an empty bucket or container.
+        if "s3" not in self._fs.protocol and not is_bucket and not self.names():
             with contextlib.suppress(OSError):
                 self._fs.rmdir(self._root)
 

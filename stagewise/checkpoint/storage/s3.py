@@ -4,18 +4,20 @@ import asyncio
 import concurrent.futures
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import fsspec
+from botocore.config import Config
 from fsspec.asyn import sync_wrapper
 from s3fs import S3FileSystem
 
-from stagewise.checkpoint.storage.store import REQUESTS_IN_FLIGHT, Sink
+from stagewise.checkpoint.storage.store import REQUESTS_IN_FLIGHT, Backoff, Sink
 
 _ATTEMPTS = 3
+_CHECKSUMS = "request_checksum_calculation"
 _SLOWEST_UPLOAD = 256 << 10
-"""In bytes a second."""
+"""In bytes a second, for all of a process's parts together."""
 
 _SMALLEST_PART = 8 << 20
 _PART_IF_SIZE_UNKNOWN = 64 << 20
@@ -35,12 +37,16 @@ class BoundedS3(S3FileSystem):
         config.setdefault("max_pool_connections", 2 * REQUESTS_IN_FLIGHT)  # The lock's heartbeat must not queue.
         if "AWS_MAX_ATTEMPTS" not in os.environ:
             config.setdefault("retries", {"mode": "standard", "total_max_attempts": _ATTEMPTS})
+        if "AWS_REQUEST_CHECKSUM_CALCULATION" not in os.environ and _CHECKSUMS in Config.OPTION_DEFAULTS:
+            endpoint = _configured_endpoint()
+            if endpoint and ".amazonaws.com" not in endpoint:  # Google's S3 API refuses botocore's CRC32 headers.
+                config.setdefault(_CHECKSUMS, "when_required")
         return cls(config_kwargs=config, use_listings_cache=False)
 
     @contextlib.contextmanager
-    def upload(self, path: str, size: int | None) -> Iterator[Sink]:
+    def upload(self, path: str, size: int | None, backoff: Callable[[], Backoff]) -> Iterator[Sink]:
         """Write an object of about ``size`` bytes. s3fs's own files send one part at a time."""
-        upload = _Upload(self, path, part_bytes(size))
+        upload = _Upload(self, path, size, backoff)
         try:
             yield upload
             upload.complete()
@@ -64,19 +70,28 @@ class BoundedS3(S3FileSystem):
                 return
             after = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
-    async def _call_s3(self, method: str, *arguments: Any, **options: Any) -> Any:
-        """The read timeout starts only once a request is sent, so without this a stalled upload waits for ever."""
+    async def _call_s3(self, method: str, *arguments: Any, one_of: int = 1, **options: Any) -> Any:
+        """The read timeout starts only once a request is sent, so without this a stalled upload waits for ever.
+
+        ``one_of`` is the number of such uploads that may share the link.
+        """
         call = super()._call_s3(method, *arguments, **options)
         if "Body" not in options:
             return await call
         read_timeout = self.config_kwargs.get("read_timeout") or self.read_timeout
-        seconds = _ATTEMPTS * read_timeout + len(options["Body"]) / _SLOWEST_UPLOAD
+        seconds = _ATTEMPTS * read_timeout + one_of * len(options["Body"]) / _SLOWEST_UPLOAD
         try:
             return await asyncio.wait_for(call, seconds)
         except TimeoutError:
             raise ConnectionError(f"the server did not take an upload within {seconds:.0f} s") from None
 
     call_s3 = sync_wrapper(_call_s3)
+
+
+def _configured_endpoint() -> str | None:
+    settings = fsspec.config.conf.get("s3", {})
+    given = settings.get("endpoint_url") or settings.get("client_kwargs", {}).get("endpoint_url")
+    return given or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
 
 
 def part_bytes(size: int | None) -> int:
@@ -87,9 +102,10 @@ def part_bytes(size: int | None) -> int:
 class _Upload:
     """A multipart upload whose parts are sent, and retried, by the client's event loop while the next is filled."""
 
-    def __init__(self, client: BoundedS3, path: str, part_size: int) -> None:
-        self._client, self._part_size = client, part_size
-        self._most_in_flight = max(1, min(REQUESTS_IN_FLIGHT, _BYTES_IN_FLIGHT // part_size))
+    def __init__(self, client: BoundedS3, path: str, size: int | None, backoff: Callable[[], Backoff]) -> None:
+        self._client, self._part_size, self._backoff = client, part_bytes(size), backoff
+        self._most_in_flight = max(1, min(REQUESTS_IN_FLIGHT, _BYTES_IN_FLIGHT // self._part_size))
+        self._side_by_side = min(self._most_in_flight, size // self._part_size + 1) if size else self._most_in_flight
         bucket, key, _ = client.split_path(path)
         self._object = {"Bucket": bucket, "Key": key}
         self._id: str | None = None
@@ -129,11 +145,20 @@ class _Upload:
         self._id = self._id or client.call_s3("create_multipart_upload", **self._object)["UploadId"]
         self._wait_until_at_most(self._most_in_flight - 1)
         body, self._pieces, self._filled = b"".join(self._pieces), [], 0
-        call = client._call_s3(
-            "upload_part", **self._object, UploadId=self._id, PartNumber=len(self._parts) + 1, Body=body
-        )
+        call = self._upload_part(len(self._parts) + 1, body)
         self._parts.append(asyncio.run_coroutine_threadsafe(call, client.loop))
         self._in_flight.add(self._parts[-1])
+
+    async def _upload_part(self, number: int, body: bytes) -> Any:
+        """A part outwaits a burst of throttling by itself, since its failure starts the whole file again."""
+        backoff, part = self._backoff(), {**self._object, "UploadId": self._id, "PartNumber": number}
+        while True:
+            try:
+                return await self._client._call_s3("upload_part", one_of=self._side_by_side, **part, Body=body)
+            except Exception as error:
+                if isinstance(error, PermissionError | FileNotFoundError) or (pause := backoff.next_pause()) is None:
+                    raise
+                await asyncio.sleep(pause)
 
     def _wait_until_at_most(self, count: int) -> None:
         while len(self._in_flight) > count:

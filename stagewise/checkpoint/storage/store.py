@@ -27,6 +27,7 @@ REQUESTS_IN_FLIGHT = 16
 
 TEMPORARY_PREFIX = ".stagewise-tmp-"
 
+_SCHEMES_WITH_A_CONTAINER = ("abfs", "abfss", "az", "wasb", "wasbs", "oci")
 _NO_SPACE = "Free some space, or keep fewer steps."
 _NO_ACCESS = "Check the folder's permissions, or choose another folder. For a mounted bucket, give its URL."
 _NO_FOLDER = "A file stands where a folder is needed: choose another path."
@@ -69,6 +70,21 @@ class Source(Protocol):
         return
 
     def close(self) -> None: ...
+
+
+class Backoff:
+    """The pauses between the attempts at one operation."""
+
+    def __init__(self, pauses: Sequence[float]) -> None:
+        self._pauses = list(pauses)
+        self._deadline: float | None = None
+
+    def next_pause(self) -> float | None:
+        """Call it after each failure. ``None`` means giving up."""
+        self._deadline = self._deadline or time.monotonic() + RETRY_SECONDS
+        if not self._pauses or time.monotonic() + self._pauses[0] > self._deadline:
+            return None
+        return self._pauses.pop(0)
 
 
 class Store(ABC):
@@ -149,13 +165,15 @@ class Store(ABC):
     def move_files(self, target: Self, but: str) -> None:
         """Move all that is in the folder, but for one file. An interruption loses nothing, nor its progress."""
 
+    def refresh(self) -> None:  # noqa: B027
+        """Drop what this host has cached of the folder, so that another host's last change shows."""
+
     def abort_uploads(self) -> None:  # noqa: B027
         """Free what dead processes had begun to write here, if the store keeps that out of sight."""
 
     def attempt(self, verb: str, name: str, action: Callable[[], T], delays: tuple[float, ...] | None = None) -> T:
         """Run ``action``, again after a pause if it fails in a way that may pass."""
-        pauses = [pause * self._patience for pause in RETRY_DELAYS] if delays is None else list(delays)
-        deadline = None
+        backoff = self.backoff() if delays is None else Backoff(delays)
         while True:
             try:
                 return action()
@@ -168,11 +186,13 @@ class Store(ABC):
                 cause = None if self._secrets else error  # A traceback would print the driver's own words.
                 if remedy := self._remedy(error):
                     raise StorageError(f"{what} {remedy}") from cause
-                deadline = deadline or time.monotonic() + RETRY_SECONDS
-                if not pauses or time.monotonic() + pauses[0] > deadline:
+                if (pause := backoff.next_pause()) is None:
                     raise self._gave_up(f"{what} Check the storage and launch again.") from cause
-                logger.warning("%s Trying again in %.1f s.", what, pauses[0])
-                time.sleep(pauses.pop(0))
+                logger.warning("%s Trying again in %.1f s.", what, pause)
+                time.sleep(pause)
+
+    def backoff(self) -> Backoff:
+        return Backoff([pause * self._patience for pause in RETRY_DELAYS])
 
     def _is_io_error(self, error: Exception) -> bool:
         return isinstance(error, OSError)
@@ -190,7 +210,14 @@ class Store(ABC):
 
 def without_secrets(text: str) -> str:
     """Drop the user, password and query of each URL in ``text``."""
-    return re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1", re.sub(r"://[^\s/:@]*(:\S*|)@", "://", text))
+    without_users = re.sub(r"(\b\w{0,16}|)://[^\s/:@]*(:\S*|)@", _without_user, text)
+    return re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1", without_users)
+
+
+def _without_user(found: re.Match[str]) -> str:
+    """In ``abfss://container@account``, what stands in a user's place is a part of the location."""
+    scheme, password = found.groups()
+    return found[0] if scheme in _SCHEMES_WITH_A_CONTAINER and not password else f"{scheme}://"
 
 
 def location_of(path: PathLike) -> str:

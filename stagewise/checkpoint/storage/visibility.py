@@ -16,7 +16,7 @@ def wait_for_file(store: Store, name: str, is_expected: Callable[[bytes], bool])
         if time.monotonic() > deadline:
             raise not_shared(store)
         time.sleep(0.1)
-        store.names()  # Listing makes an NFS client drop what it has cached.
+        store.refresh()
     return found
 
 

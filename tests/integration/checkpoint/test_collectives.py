@@ -1,5 +1,6 @@
 """An error on one rank reaches every rank, with that rank's traceback."""
 
+import resource
 import threading
 import traceback
 from datetime import timedelta
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stagewise import Checkpointer, SaveSchedule, StagewiseError, load, save
+from stagewise import Checkpointer, ConfigError, SaveSchedule, StagewiseError, load, save
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.data_file import DataFile
 from tests.ranks import RankPool
@@ -81,6 +82,33 @@ def test_objects_travel_over_one_gloo_group_when_the_job_has_none(tmp_path):
         assert pool.run(save_and_load_without_gloo, tmp_path) == [(0, 1, 2)] * 2
     finally:
         pool.close()
+
+
+def save_over_a_group_for_gpus_only(folder):
+    group = dist.new_group(backend="cuda:gloo")
+    try:
+        save(folder, model=Net(), process_group=group)
+    finally:
+        dist.destroy_process_group(group)
+
+
+def test_a_process_group_that_cannot_send_host_memory_is_refused_as_such(ranks, tmp_path):
+    for outcome in ranks(2).outcomes(save_over_a_group_for_gpus_only, tmp_path):
+        assert isinstance(outcome, ConfigError) and "backend='gloo'" in str(outcome)
+
+
+def files_allowed_by_a_run(folder):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, limits[1]))
+    try:
+        with Checkpointer(folder / "run", model=Net(), local_folder=folder / "nvme"):
+            return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_the_sockets_of_our_groups_do_not_count_against_the_jobs_limit_on_open_files(ranks, tmp_path):
+    assert ranks(2).run(files_allowed_by_a_run, tmp_path) == [1000 + 2 * 2] * 2
 
 
 def groups_and_messages(folder):

@@ -1,6 +1,8 @@
 """What goes over the wire to an object store: how many requests at once, how many bytes, and when some fail."""
 
+import asyncio
 import itertools
+from collections import Counter
 
 import pytest
 import torch
@@ -90,6 +92,31 @@ def test_requests_that_are_throttled_or_dropped_are_sent_again(s3, proxy, fault)
     run.save_steps(s3.url, 1)
     assert run.go_to(0).resume(s3.url) == (1, 1)
     assert failed == ["PUT", "GET"] and not open_uploads(s3)
+
+
+def test_bursts_of_throttling_cost_only_the_parts_that_they_hit(s3, proxy, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    attempts = Counter()
+
+    def throttle_each_part_once(request):
+        attempts[request.path] += 1
+        return 503 if is_part(request) and attempts[request.path] == 1 else None
+
+    proxy.fault = throttle_each_part_once
+    Run([0], WIDTH).save_steps(s3.url, 1)
+    assert sum(map(is_part, proxy.requests)) == 8 and Run([0], WIDTH).resume(s3.url) == (1, 1)
+
+
+def test_a_store_that_is_not_amazons_is_sent_no_crc_headers(s3, proxy):
+    Run().save_steps(s3.url, 1)
+    assert proxy.requests and not any(request.has_crc for request in proxy.requests)
+
+
+def test_parts_that_share_a_slow_link_are_given_the_time_for_all_of_them(s3, proxy, monkeypatch):
+    limits, wait_for = [], asyncio.wait_for
+    monkeypatch.setattr(asyncio, "wait_for", lambda call, timeout: (limits.append(timeout), wait_for(call, timeout))[1])
+    Run([0], WIDTH).save_steps(s3.url, 1)
+    assert max(filter(None, limits)) > 45 + 12 * WIDTH**2 / (256 << 10)
 
 
 def test_a_part_that_keeps_failing_commits_nothing_and_leaves_no_upload_open(s3, proxy, monkeypatch):
