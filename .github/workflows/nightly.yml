@@ -85,6 +85,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
       - run: .venv/bin/python scripts/soak_snapshots.py --kills 200 | tee -a "$GITHUB_STEP_SUMMARY"
+      - run: .venv/bin/python -m tests.unit.reliability.random_launches --launches 1000 | tee -a "$GITHUB_STEP_SUMMARY"
 
   other-versions:
     runs-on: ubuntu-latest

@@ -16,6 +16,11 @@ from stagewise.checkpoint.format.sharded_index.footer import encode_footer
 from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_dense
 from stagewise.checkpoint.storage.store import Sink
 
+CHANGING, FROZEN, FROZEN_MIRROR, REPLICATED, REPLICATED_FROZEN, REPLICATED_FROZEN_MIRROR = range(6)
+"""The numbers of a rank's data files. Only a snapshot sets apart what a replica on another node writes too."""
+FROZEN_FILES = FROZEN, FROZEN_MIRROR, REPLICATED_FROZEN, REPLICATED_FROZEN_MIRROR
+MIRROR_OF = {FROZEN: FROZEN_MIRROR, REPLICATED_FROZEN: REPLICATED_FROZEN_MIRROR}
+
 
 def data_file_name(rank: int, number: int, save_id: str) -> str:
     """The id keeps a save's files apart from those of the checkpoint that it replaces."""

@@ -49,7 +49,7 @@ class Checkpointer:
             The loop may then change anything, in any way. The save's error is raised by the next call.
         read_only: Only resume, from either tier: lock nothing, and move or delete nothing.
         degrees: Parallel degrees to record, such as ``{"pp": 2, "tp": 4}``.
-        link_frozen: Hard-link frozen weights from the step before if they have not changed.
+        link_frozen: Hard-link frozen weights from the step or the snapshot before, if they have not changed.
         timeout: How long a rank waits for the others.
         on_saved: Called with the step and its report after each commit, on the thread that saved.
             It may call ``steps``; in the background, it may not save, resume or close.
@@ -97,7 +97,7 @@ class Checkpointer:
             self._live = LiveState(auditing, model, optimizer, layout, degrees)
             self._divergence = DivergenceGuard(auditing, self._live.items)
             self._order = StepOrder(self.folder, parts)
-            local = LocalTier(disk, auditing) if disk else None
+            local = LocalTier(disk, auditing, link_frozen) if disk else None
             options = SaveOptions(layout, background, link_frozen, self._announce)
             self._tiers = Tiers(auditing, self._collectives, lock, local, self._order, options)
             resources.callback(self._tiers.close)

@@ -1,4 +1,4 @@
-"""Frozen weights are written twice in all, and later steps hard-link both files.
+"""Frozen weights are written twice in a run, and later steps hard-link both files, in later launches too.
 
 So each step is still a whole folder, and no single file lies behind every step: where one copy is damaged,
 a load reads its mirror. The two copies change places at each step, for readers that know of no mirror.
@@ -6,37 +6,46 @@ a load reads its mirror. The two copies change places at each step, for readers 
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 from torch.distributed.checkpoint import SavePlanner
 from torch.distributed.checkpoint.planner import WriteItem
 
-from stagewise.checkpoint.format.data_file import block_checksums
-from stagewise.checkpoint.format.folder_names import step_number
+from stagewise.checkpoint.format.data_file import FROZEN_FILES, block_checksums
+from stagewise.checkpoint.format.folder_names import step_name, step_number
 from stagewise.checkpoint.format.index import Chunk
 from stagewise.checkpoint.format.sharded_index.footer import WrittenFile
 from stagewise.checkpoint.storage import LocalStore, Store
+from stagewise.checkpoint.storage.local import stamp_of
+from stagewise.checkpoint.storage.store import Sink
+
+T = TypeVar("T")
+
+_STEPS_SEARCHED = 3
 
 
 class FrozenFile:
-    """The file in which this rank last saved its frozen weights. ``names`` has its mirror's too, if there is one."""
+    """The file in which this rank last saved its frozen weights. ``paths`` has its mirror's too, if there is one."""
 
     def __init__(
-        self, folder: Path, names: Sequence[str], items: Sequence[WriteItem], written: WrittenFile, chunks: list[Chunk]
+        self, paths: Sequence[Path], items: Sequence[WriteItem], written: WrittenFile, chunks: list[Chunk]
     ) -> None:
-        self._folder = folder
-        self._stamps = {folder / name: _stamp(folder / name) for name in names}
+        self._stamps = {path: stamp_of(path) for path in paths}
         self._items = list(items)
         self.written = written
         self.chunks = chunks
 
-    def is_of_same_run(self, store: Store) -> bool:
-        """Whether both are ``step-N`` folders side by side. Any other save may be meant as a backup."""
-        if not isinstance(store, LocalStore) or store.path.parent != self._folder.parent:
-            return False
-        return step_number(store.path.name) is not None and step_number(self._folder.name) is not None
+    def untouched_copies(self, store: LocalStore) -> list[Path]:
+        """Those that are still as they were, in a step beside ``store``."""
+        copies = []
+        for path, stamp in self._stamps.items():
+            with contextlib.suppress(OSError):  # The step is gone.
+                is_beside = path.parent.parent == store.path.parent and step_number(path.parent.name) is not None
+                if is_beside and stamp_of(path) == stamp:
+                    copies.append(path)
+        return copies
 
     def holds(self, items: Sequence[WriteItem], planner: SavePlanner) -> bool:
         """Frozen is only a hint: a moving average is frozen too. The hashes decide."""
@@ -48,17 +57,56 @@ class FrozenFile:
                 return False
         return True
 
-    def link(self, file: Path, mirror: Path) -> list[Path]:
-        """Make the copies that are untouched ``mirror`` and ``file``, in that order. Returns those that it made."""
-        wanted, linked = [mirror, file], []
-        for path, stamp in self._stamps.items():
-            with contextlib.suppress(OSError):  # The step is gone, or the file system has no hard links.
-                if _stamp(path) == stamp:
-                    os.link(path, wanted[0])
-                    linked.append(wanted.pop(0))
-        return linked
+
+def may_share_files(store: Store) -> bool:
+    """Only the ``step-N`` folders of a run do. Any other save may be meant as a backup."""
+    return isinstance(store, LocalStore) and step_number(store.path.name) is not None
 
 
-def _stamp(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def identical_copies(store: LocalStore, rank: int, write: Callable[[Sink], T]) -> tuple[list[Path], T | None]:
+    """The newest steps' files that have, byte for byte, what ``write`` would write. Also returns its result."""
+    with contextlib.ExitStack() as stack, contextlib.suppress(OSError, _AllDiffer):
+        distinct: dict[tuple[int, int, int], Path] = {}
+        for path in _frozen_files_beside(store, rank):
+            distinct.setdefault(stamp_of(path), path)
+        sink = _ComparingSink({path: stack.enter_context(open(path, "rb")) for path in distinct.values()})
+        result = write(sink)
+        return [path for path, file in sink.equal_so_far.items() if not file.read(1)], result
+    return [], None
+
+
+def link_copies(copies: Iterable[Path], file: Path, mirror: Path) -> list[Path]:
+    """Make the copies ``mirror`` and ``file``, in that order. Returns those that it made."""
+    linked = []
+    with contextlib.suppress(OSError):  # The file system has no hard links.
+        for copy, name in zip(copies, (mirror, file), strict=False):
+            os.link(copy, name)
+            linked.append(name)
+    return linked
+
+
+def _frozen_files_beside(store: LocalStore, rank: int) -> Iterator[Path]:
+    run = store.path.parent
+    steps = sorted((step for step in map(step_number, os.listdir(run)) if step is not None), reverse=True)
+    for step in steps[:_STEPS_SEARCHED]:
+        folder = run / step_name(step)
+        if not folder.is_symlink():  # Its files would be another run's.
+            for number in FROZEN_FILES:
+                yield from sorted(folder.glob(f"__{rank}_{number}.*.distcp"))
+
+
+class _AllDiffer(Exception):
+    """There is no point in comparing the rest."""
+
+
+class _ComparingSink:
+    def __init__(self, files: dict[Path, BinaryIO]) -> None:
+        self.equal_so_far = files
+
+    def write(self, data: bytes | memoryview) -> None:
+        expected = bytes(data)  # A memoryview would be compared one element at a time.
+        for path, file in list(self.equal_so_far.items()):
+            if file.read(len(expected)) != expected:
+                del self.equal_so_far[path]
+        if not self.equal_so_far:
+            raise _AllDiffer

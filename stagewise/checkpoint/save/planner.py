@@ -3,6 +3,7 @@
 import dataclasses
 import io
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,13 @@ from torch.distributed.checkpoint.storage import WriteResult
 from stagewise.checkpoint.audit.holders import HolderIndex
 from stagewise.checkpoint.audit.write_plan import WritePlan
 from stagewise.checkpoint.format import values
-from stagewise.checkpoint.format.data_file import data_file_name
-from stagewise.checkpoint.format.index import Contents, Entry
+from stagewise.checkpoint.format.data_file import FROZEN, FROZEN_MIRROR, data_file_name
+from stagewise.checkpoint.format.index import Chunk, Contents, Entry
 from stagewise.checkpoint.format.sharded_index.encoder import EncodedIndex, IndexEncoder
 from stagewise.checkpoint.format.sharded_index.footer import WrittenFile
 from stagewise.checkpoint.format.state_dict import flatten
-from stagewise.checkpoint.save.frozen_weights import FrozenFile
-from stagewise.checkpoint.save.writer import AtomicStorageWriter
+from stagewise.checkpoint.save.frozen_weights import FrozenFile, identical_copies, link_copies, may_share_files
+from stagewise.checkpoint.save.writer import AtomicStorageWriter, fill_file
 from stagewise.checkpoint.state.shards import LocalShard
 from stagewise.checkpoint.storage import LocalStore, Store
 
@@ -82,6 +83,7 @@ class AuditedWriter(AtomicStorageWriter):
         contents: What to record besides the entries.
         frozen_names: The tensors that are likely to be as they were in ``frozen``, the last save's file.
         encoder: That of the last save, which remembers what need not be computed again.
+        links: Whether to hard-link that file from other steps of the run.
     """
 
     def __init__(
@@ -92,6 +94,7 @@ class AuditedWriter(AtomicStorageWriter):
         frozen_names: set[str],
         frozen: FrozenFile | None,
         encoder: IndexEncoder,
+        links: bool = False,
     ) -> None:
         super().__init__(store)
         self._plan = plan
@@ -99,6 +102,7 @@ class AuditedWriter(AtomicStorageWriter):
         self._frozen_names = frozen_names
         self.frozen = frozen
         self._encoder = encoder
+        self._links = links
 
     def _write_items(
         self, rank: int, save_id: str, items: Sequence[WriteItem], planner: SavePlanner
@@ -109,19 +113,21 @@ class AuditedWriter(AtomicStorageWriter):
         files = super()._write_items(rank, save_id, changing, planner)
         if not frozen:
             return files
-        name, mirror = data_file_name(rank, 1, save_id), data_file_name(rank, 2, save_id)
-        if not isinstance(store, LocalStore):
+        name, mirror = data_file_name(rank, FROZEN, save_id), data_file_name(rank, FROZEN_MIRROR, save_id)
+        if not (self._links and isinstance(store, LocalStore) and may_share_files(store)):
             return [*files, self._write_file(rank, name, frozen, planner)[0]]
 
-        earlier = self.frozen if self.frozen and self.frozen.holds(frozen, planner) else None
-        linked = earlier.link(store.path / name, store.path / mirror) if earlier else []
-        if earlier and store.path / name in linked:
-            file, chunks = earlier.written._replace(name=name), earlier.chunks
+        earlier = self.frozen
+        if earlier and (copies := earlier.untouched_copies(store)):
+            copies = copies if earlier.holds(frozen, planner) else []
+            known: tuple[WrittenFile, list[Chunk]] | None = earlier.written._replace(name=name), earlier.chunks
         else:
-            file, chunks = self._write_file(rank, name, frozen, planner)
-        names = [name, mirror] if store.path / mirror in linked else [name]
-        self.frozen = store.attempt("read", name, lambda: FrozenFile(store.path, names, frozen, file, chunks))
-        return [*files, file._replace(mirror=mirror if mirror in names else "")]
+            copies, known = identical_copies(store, rank, partial(fill_file, rank, name, frozen, planner))
+        linked = link_copies(copies, store.path / name, store.path / mirror)
+        file, chunks = known if known and store.path / name in linked else self._write_file(rank, name, frozen, planner)
+        paths = [store.path / name, *linked[:1]]
+        self.frozen = store.attempt("read", name, lambda: FrozenFile(paths, frozen, file, chunks))
+        return [*files, file._replace(mirror=mirror if linked else "")]
 
     def _outline(self, plans: Sequence[SavePlan]) -> Contents:
         entries = {}

@@ -73,6 +73,10 @@ class AuditedState(NamedTuple):
     also_staged: Sequence[LocalShard] = ()
     """Copies that the audit assigned to a replica, and that this rank writes to its node too."""
 
+    @property
+    def frozen_names(self) -> set[str]:
+        return {info.name for info, _, item in self.to_write if item.frozen and info.dtype}
+
 
 class Saver:
     """Saves for one group of ranks. It remembers the plan, the index and the frozen weights of its last save.
@@ -121,9 +125,9 @@ class Saver:
         self, store: Store, state: AuditedState, contents: Contents, started: float, link_frozen: bool
     ) -> SaveReport:
         """Write and commit, or leave the folder as it was."""
-        frozen_names = {info.name for info, _, item in state.to_write if item.frozen and info.dtype}
-        frozen = self._frozen if link_frozen and self._frozen and self._frozen.is_of_same_run(store) else None
-        writer = AuditedWriter(store, state.plan, contents, frozen_names, frozen, self._encoder)
+        writer = AuditedWriter(
+            store, state.plan, contents, state.frozen_names, self._frozen, self._encoder, link_frozen
+        )
         report = write_with_dcp(self._writing, store, writer, state, started)
         self._frozen = writer.frozen
         return report
@@ -199,7 +203,7 @@ def save(
         per_rank: State that rightly differs between ranks, such as random state. All of it is kept.
         degrees: Parallel degrees to record, such as ``{"pp": 2, "tp": 4}``.
         details: JSON data to record in the manifest.
-        link_frozen: Hard-link unchanged frozen weights from the last save, if both are ``step-N`` folders of one run.
+        link_frozen: Hard-link unchanged frozen weights from the ``step-N`` folders beside it, if ``path`` is one.
         process_group: The ranks that take part; by default all, over gloo.
     """
     started = time.monotonic()

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.data_file import DataFile, data_file_name
+from stagewise.checkpoint.format.data_file import CHANGING, DataFile, data_file_name
 from stagewise.checkpoint.format.index import MAX_CUT_DIMENSIONS, Box, Chunk, Contents, Entry, Shape, covers_once
 from stagewise.checkpoint.format.key_patterns import guess_role
 from stagewise.checkpoint.format.sharded_index.encoder import EncodedIndex, IndexEncoder
@@ -26,6 +26,7 @@ from stagewise.checkpoint.format.subclasses.parts import is_wrapper
 from stagewise.checkpoint.state.provenance import provenance
 from stagewise.checkpoint.state.subclasses import reads_as_its_inner_tensor
 from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.storage.store import Sink
 from stagewise.checkpoint.storage.visibility import not_shared, wait_for_file
 from stagewise.errors import ConfigError, IncompleteCheckpointError, StagewiseError, StorageError
 from stagewise.names import summarize_names
@@ -144,30 +145,14 @@ class AtomicStorageWriter(StorageWriter):
     ) -> list[WrittenFile]:
         if not items:
             return []
-        return [self._write_file(rank, data_file_name(rank, 0, save_id), items, planner)[0]]
+        return [self._write_file(rank, data_file_name(rank, CHANGING, save_id), items, planner)[0]]
 
     def _write_file(
         self, rank: int, name: str, items: Sequence[WriteItem], planner: SavePlanner
     ) -> tuple[WrittenFile, list[Chunk]]:
-        names = [item.index.fqn for item in items]
-        size = sum(map(_size_of, items))
-
         def write() -> tuple[WrittenFile, list[Chunk]]:
-            chunks = []
-            with self._store.create(name, size) as sink:
-                file = DataFile(name, sink)
-                for item in items:
-                    data = planner.resolve_data(item)
-                    if isinstance(data, io.BytesIO):
-                        chunks.append(file.add_archive(data.getvalue()))
-                        continue
-                    offsets = tuple(item.tensor_data.chunk.offsets) if item.tensor_data else (0,) * data.ndim
-                    if is_wrapper(data) and not reads_as_its_inner_tensor(data):
-                        chunks.append(file.add_pickled_tensor(data, offsets))
-                    else:
-                        chunks.append(file.add_tensor(data, offsets))
-                footer = file.add_footer(names, chunks)
-            return written_file(rank, name, names, chunks, footer), chunks
+            with self._store.create(name, sum(map(_size_of, items))) as sink:
+                return fill_file(rank, name, items, planner, sink)
 
         # A retry starts the file afresh: after a failed fsync, nothing says which pages reached the disk.
         return self._store.attempt("write", name, write)
@@ -206,6 +191,24 @@ class AtomicStorageWriter(StorageWriter):
         stored = pickle.loads(index.metadata)
         metadata.storage_data, metadata.storage_meta = stored.storage_data, stored.storage_meta
         metadata.version = stored.version
+
+
+def fill_file(
+    rank: int, name: str, items: Sequence[WriteItem], planner: SavePlanner, sink: Sink
+) -> tuple[WrittenFile, list[Chunk]]:
+    """The same items always give the same bytes, whatever the file's name."""
+    file, names, chunks = DataFile(name, sink), [item.index.fqn for item in items], []
+    for item in items:
+        data = planner.resolve_data(item)
+        if isinstance(data, io.BytesIO):
+            chunks.append(file.add_archive(data.getvalue()))
+            continue
+        offsets = tuple(item.tensor_data.chunk.offsets) if item.tensor_data else (0,) * data.ndim
+        if is_wrapper(data) and not reads_as_its_inner_tensor(data):
+            chunks.append(file.add_pickled_tensor(data, offsets))
+        else:
+            chunks.append(file.add_tensor(data, offsets))
+    return written_file(rank, name, names, chunks, file.add_footer(names, chunks)), chunks
 
 
 def _size_of(item: WriteItem) -> int:

@@ -178,6 +178,12 @@ class _LocalSource(Source):
         os.close(self._descriptor)
 
 
+def stamp_of(path: Path) -> tuple[int, int, int]:
+    """It is the same for all links to a file, and changes when that is written to."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _sync_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -178,6 +178,40 @@ def fail_to_take_a_snapshot(folder):
     return step
 
 
+def snapshot_with_a_frozen_base(folder, nodes, steps):
+    """Returns what was resumed, and the bytes that this rank sent for its last snapshot."""
+    rank, sent, exchange = dist.get_rank(), [], Collectives.exchange
+    run, base = Run([rank // 2]), Run([f"base{rank // 2}"], 512).go_to(0)
+    expected = [weight.clone() for weight in base.model.parameters()]
+    base.go_to(0 if steps[:1] == [1] else -1)
+    parts = [run.model, base.model.requires_grad_(False)]
+    with (
+        mock.patch.object(
+            Collectives, "exchange", lambda c, s, r: (sent.extend(map(len, s.values())), exchange(c, s, r))
+        ),
+        Checkpointer(folder / "run", model=parts, local_folder=folder / f"node{nodes[rank]}") as checkpointer,
+    ):
+        report = checkpointer.resume()
+        assert all(map(torch.equal, base.model.parameters(), expected))
+        for step in steps:
+            checkpointer.wait()
+            sent.clear()
+            checkpointer.snapshot(step)
+    return report and report.step, sum(sent)
+
+
+@pytest.mark.parametrize("nodes", [STAGE_PER_NODE, REPLICA_PER_NODE], ids=["stage per node", "replica per node"])
+def test_a_frozen_base_is_on_two_nodes_once_each_and_is_not_sent_again(ranks, tmp_path, nodes):
+    base_bytes = 2 * 4 * 512**2
+    for resumed, steps in ((None, [1, 2, 3]), (3, [4])):
+        found, sent = zip(*ranks(4).run(snapshot_with_a_frozen_base, tmp_path, nodes, steps), strict=True)
+        stored = {file.stat().st_ino: file.stat().st_size for file in tmp_path.glob("node*/*/*/*.distcp")}
+        assert set(found) == {resumed} and sum(sent) < base_bytes / 20
+        assert 2 * base_bytes < sum(stored.values()) < 2.05 * base_bytes
+    shutil.rmtree(tmp_path / "node0")
+    assert {found for found, _ in ranks(4).run(snapshot_with_a_frozen_base, tmp_path, nodes, [])} == {4}
+
+
 def test_a_resume_gives_a_replaced_node_its_copies_back(ranks, tmp_path):
     job = tmp_path, [[0], [1]], (0, 1)
     ranks(2).run(take_snapshot, *job)

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from stagewise import CorruptCheckpointError, load, save
+from stagewise import Checkpointer, CorruptCheckpointError, load, save
+from stagewise.tools.verify import verify_checkpoint
 from tests.unit.checkpoint.models import Net, assert_same, tensors_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -103,3 +104,46 @@ def test_saves_that_are_not_steps_of_one_run_share_no_file(tmp_path, paths):
     for path in paths * 2:
         save(tmp_path / path, model=model)
     assert {file.stat().st_nlink for file in tmp_path.rglob("*.distcp")} == {1}
+
+
+def launch(folder, steps):
+    """Each is a snapshot, and every third a save. Returns the weights, and the most copies that the node had."""
+    model, most = Net(width=32, hidden=256), 0
+    model.layers.requires_grad_(False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with Checkpointer(folder / "run", model=model, optimizer=optimizer, local_folder=folder / "nvme") as checkpoints:
+        checkpoints.resume()
+        for step in steps:
+            train(model, optimizer, [step])
+            (checkpoints.snapshot if step % 3 else checkpoints.save)(step)
+            most = max(most, len(frozen_files(*(folder / "nvme").iterdir())))
+    return tensors_of(model), most
+
+
+def test_nor_do_more_launches_or_snapshots_add_a_copy(tmp_path):
+    for steps in (range(1, 5), range(5, 8), range(8, 14), range(14, 19)):
+        weights, on_the_node = launch(tmp_path, steps)
+        assert on_the_node == 1
+    assert len(frozen_files(tmp_path / "run")) == 2
+    assert_holds(tmp_path / "run/step-18", weights)
+
+
+def test_nor_does_a_snapshot_that_is_copied_to_the_shared_folder(tmp_path):
+    weights, _ = launch(tmp_path, range(1, 8))
+    with Checkpointer(tmp_path / "run", model=Net(width=32, hidden=256), local_folder=tmp_path / "nvme") as script:
+        script.resume()
+        script.snapshot(8)
+    assert len(frozen_files(tmp_path / "run")) == 2
+    assert_holds(tmp_path / "run/step-7", weights)
+
+
+def test_a_later_launch_links_no_copy_that_has_been_damaged_since(tmp_path):
+    launch(tmp_path, range(1, 8))
+    for path in [frozen_files(tmp_path / "run")[-1], *frozen_files(*(tmp_path / "nvme").iterdir())]:
+        overwrite_a_few_bytes(path)
+    weights, _ = launch(tmp_path, range(7, 11))
+    assert verify_checkpoint(tmp_path / "run/step-9").findings == []
+    model = Net(seed=1, width=32, hidden=256)
+    with Checkpointer(tmp_path / "run", model=model, local_folder=tmp_path / "nvme", read_only=True) as reader:
+        assert reader.resume().step == 10
+    assert_same(tensors_of(model), weights)

@@ -33,6 +33,7 @@ class LocalDisk:
             raise ConfigError(f"local_folder is {root}. Give a folder on the node's own disk, or in /dev/shm.")
         self._root = root
         self.folder = self._folder_of(run_address)
+        self._verified: set[tuple[int, int, int]] = set()
         self._left_behind: dict[SnapshotName, Path] = {}
 
     def follow_a_move(self, lineage: Lineage | None) -> None:
@@ -45,7 +46,7 @@ class LocalDisk:
             self._left_behind = {name: earlier.path for name in _names_in(earlier) if lineage.includes(name)}
 
     def snapshot(self, name: SnapshotName) -> SnapshotFolder:
-        return SnapshotFolder(str(self._left_behind.get(name, self.folder.path) / str(name)))
+        return SnapshotFolder(str(self._left_behind.get(name, self.folder.path) / str(name)), self._verified)
 
     def names(self) -> set[SnapshotName]:
         return {*_names_in(self.folder), *self._left_behind}

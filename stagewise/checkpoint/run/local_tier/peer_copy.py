@@ -17,16 +17,21 @@ _MESSAGE_BYTES = 8 << 20
 def copy_to_peers(
     collectives: Collectives, nodes: Nodes, folder: SnapshotFolder, files: Sequence[SnapshotFile]
 ) -> None:
-    """Send ``files``, and store what other ranks send. A disk's failure is raised on all ranks once all is sent."""
+    """Send the ``files`` that the peer lacks, and store what others send. A disk's failure is raised on all ranks."""
     peer = nodes.peer(collectives.rank)
     if peer is None:
         return
     arrivals: list[dict[int, Sequence[SnapshotFile]]] = [{} for _ in range(collectives.size)]
     for rank, offered in enumerate(collectives.gather(files)):
         arrivals[nodes.peer(rank) or 0][rank] = offered
+    wanted: dict[int, list[SnapshotFile]] = {}
+    for source, offered in collectives.scatter(arrivals).items():
+        wanted[source] = [file for file in offered if not folder.link_from_earlier(file)]
+    answers = collectives.gather(wanted)
+    to_send = collectives.scatter([answers[nodes.peer(rank) or 0][rank] for rank in range(len(answers))])
     failures: list[Exception] = []
-    outgoing = {peer: _read(folder, files, failures)}
-    incoming = {source: _store(folder, offered, failures) for source, offered in collectives.scatter(arrivals).items()}
+    outgoing = {peer: _read(folder, to_send, failures)}
+    incoming = {source: _store(folder, theirs, failures) for source, theirs in wanted.items()}
 
     # In each round, one message is on its way in each stream. So no rank waits for one that waits for it.
     while any(due := (_next_messages(outgoing), _next_messages(incoming))):

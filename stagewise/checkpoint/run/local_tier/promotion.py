@@ -4,19 +4,19 @@ import contextlib
 import dataclasses
 import time
 
-import xxhash
-
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.data_file import data_file_name, rank_and_number
+from stagewise.checkpoint.format.data_file import MIRROR_OF, data_file_name, rank_and_number
 from stagewise.checkpoint.format.sharded_index.encoder import IndexEncoder
 from stagewise.checkpoint.format.sharded_index.footer import WrittenFile, written_file
 from stagewise.checkpoint.format.sharded_index.reader import IndexReader
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.run.local_tier.folder import FOR_SHARED, pieces_of
+from stagewise.checkpoint.run.local_tier.folder import FOR_SHARED, DigestingSink, pieces_of
 from stagewise.checkpoint.run.local_tier.peer_store import PeerStore
+from stagewise.checkpoint.save.frozen_weights import identical_copies, link_copies
 from stagewise.checkpoint.save.saver import SaveReport
-from stagewise.checkpoint.storage import Store
+from stagewise.checkpoint.storage import LocalStore, Store
+from stagewise.checkpoint.storage.store import Sink
 from stagewise.checkpoint.storage.visibility import wait_for_file
 from stagewise.errors import CorruptCheckpointError, StagewiseError, StorageError
 
@@ -49,17 +49,24 @@ def _copy(snapshot: PeerStore, index: IndexReader, name: str, target: Store, sav
     rank, number = rank_and_number(name)
     file, new_name = snapshot.file(name), data_file_name(rank, number, save_id)
 
-    def write() -> None:
-        digest = xxhash.xxh3_64()
-        with target.create(new_name, file.size) as sink:
-            for piece in pieces_of(snapshot, name):
-                digest.update(piece)
-                sink.write(piece)
-            if digest.hexdigest() != file.digest:
-                raise CorruptCheckpointError(f"{snapshot}/{name} changed while it was copied.")
+    def fill(sink: Sink) -> None:
+        digesting = DigestingSink(sink)
+        for piece in pieces_of(snapshot, name):
+            digesting.write(piece)
+        if digesting.describe(name) != file:
+            raise CorruptCheckpointError(f"{snapshot}/{name} changed while it was copied.")
 
-    target.attempt("write", new_name, write)
-    return written_file(rank, new_name, *index.listing(name))
+    def write() -> None:
+        with target.create(new_name, file.size) as sink:
+            fill(sink)
+
+    linked: list[str] = []
+    if number in MIRROR_OF and isinstance(target, LocalStore):
+        paths = target.path / new_name, target.path / data_file_name(rank, MIRROR_OF[number], save_id)
+        linked = [path.name for path in link_copies(identical_copies(target, rank, fill)[0], *paths)]
+    if new_name not in linked:
+        target.attempt("write", new_name, write)
+    return written_file(rank, new_name, *index.listing(name))._replace(mirror=linked[0] if linked else "")
 
 
 def _commit(

@@ -27,7 +27,8 @@ logger = logging.getLogger("stagewise")
 class LocalTier:
     """It decides nothing. Its calls are collective, but for those that delete."""
 
-    def __init__(self, disk: LocalDisk, collectives: Collectives) -> None:
+    def __init__(self, disk: LocalDisk, collectives: Collectives, link_frozen: bool) -> None:
+        self._link_frozen = link_frozen
         self._disk = disk
         self._collectives = collectives
         self._nodes = Nodes.discover(collectives, disk.folder)
@@ -55,7 +56,7 @@ class LocalTier:
         """Write and commit a snapshot. Returns this rank's files that are on one node only."""
         folder = self._disk.snapshot(name)
         folder.uncached = uncached
-        writer = SnapshotWriter(folder, state, self._work, contents, self._encoder)
+        writer = SnapshotWriter(folder, state, self._work, contents, self._encoder, self._link_frozen)
         write_with_dcp(self._collectives, folder, writer, state, started)
         return [file for file in folder.written.values() if file.name not in writer.on_two_nodes]
 
