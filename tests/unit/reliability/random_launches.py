@@ -5,6 +5,7 @@ python -m tests.unit.reliability.random_launches --launches 1000
 
 import argparse
 import contextlib
+import gc
 import itertools
 import json
 import logging
@@ -120,6 +121,7 @@ def in_a_process(launch, shared, local):
         try:
             torch.set_num_threads(1)
             logging.disable()
+            gc.disable()  # A collection would copy every page of the parent.
             arm(launch)
             run_launch(launch, shared, local, lambda *event: write(writing, json.dumps(event).encode() + b"\n"))
             status = 0
