@@ -1,7 +1,6 @@
 """What a training loop needs: ``step-N`` folders, background saves, snapshots, retention and resume."""
 
 import contextlib
-import logging
 import os
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -11,10 +10,10 @@ from typing import Any, Self, SupportsFloat
 
 import torch.distributed as dist
 
-from stagewise.checkpoint.load.loader import LoadReport, load
-from stagewise.checkpoint.run.capture import Captured, LiveState
+from stagewise.checkpoint.load.loader import LoadReport
 from stagewise.checkpoint.run.divergence import DivergenceGuard
 from stagewise.checkpoint.run.gloo_groups import gloo_group
+from stagewise.checkpoint.run.live_state import Captured, LiveState
 from stagewise.checkpoint.run.local_tier.disk import LocalDisk
 from stagewise.checkpoint.run.local_tier.tier import LocalTier
 from stagewise.checkpoint.run.locked_folder import LockedFolder
@@ -29,8 +28,6 @@ from stagewise.checkpoint.state.optimizers import Optimizers
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import ConfigError
 from stagewise.pipeline.layout import Layout
-
-logger = logging.getLogger("stagewise")
 
 
 class Checkpointer:
@@ -145,19 +142,26 @@ class Checkpointer:
         return self._collectives.on_coordinator("listing the steps", self.folder.steps)
 
     def resume(
-        self, step: int | None = None, *, exclude: Collection[str] = (), once: bool = False
+        self,
+        step: int | None = None,
+        *,
+        exclude: Collection[str] = (),
+        once: bool = False,
+        require_optimizer: bool = True,
     ) -> LoadReport | None:
         """Load the newest step that verifies, from either tier, or exactly ``step``. ``None`` if there is none.
 
         Later steps, damaged, diverged or abandoned, are set aside and never deleted. ``exclude`` is as for ``load``.
         ``once`` is for a ``step`` that stands in a config: if the newest step was saved after such a rollback to
         it, that one is resumed, so a restart does not abandon the progress since.
+
+        A step of weights alone, other than step 0, is refused if there is an optimizer to restore. With
+        ``require_optimizer=False`` it is resumed, and the optimizer starts afresh.
         """
         self._begin("resume")
-        report = Resumption(self._tiers, partial(self._load, exclude), self._writable).resume(step, once)
-        if report and self._live.optimizer is not None and not report.has_optimizer:
-            logger.warning("%s holds weights only, so the optimizer starts afresh.", report.path)
-        return report
+        return Resumption(self._tiers, partial(self._load, exclude, require_optimizer), self._writable).resume(
+            step, once
+        )
 
     def save(
         self,
@@ -238,17 +242,10 @@ class Checkpointer:
         with self._resources:
             self.wait()
 
-    def _load(self, exclude: Collection[str], source: Store) -> tuple[LoadReport, frozenset[str]]:
-        live = self._live
-        report = load(
-            source,
-            model=live.model,
-            optimizer=live.optimizer,
-            layout=live.layout,
-            exclude=exclude,
-            require_optimizer=False,
-            process_group=live.collectives.group,
-        )
+    def _load(
+        self, exclude: Collection[str], require_optimizer: bool, source: Store
+    ) -> tuple[LoadReport, frozenset[str]]:
+        report = self._live.load(source, exclude, require_optimizer)
         return report, self._divergence.after_load(report.provenance, exclude)
 
     def _capture(

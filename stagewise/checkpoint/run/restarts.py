@@ -41,7 +41,7 @@ def resume_job(
         The report, and the names that are excluded this time. The caller applies the rest of the report's state.
     """
     excluded = set(exclude)
-    report = checkpointer.resume(step, exclude=excluded & _LOADED_IN_PLACE, once=True)
+    report = checkpointer.resume(step, exclude=excluded & _LOADED_IN_PLACE, once=True, require_optimizer=False)
     if report is None or not saves:
         return report, excluded
     applied_before = set() if report.step == step else excluded & _recorded_exclusions(report.details)
@@ -53,7 +53,7 @@ def resume_job(
         )
     if applied_before & _LOADED_IN_PLACE:  # Only the first load could tell which step it is, and what that records.
         chosen = report.step
-        report = checkpointer.resume(step, exclude=excluded & _LOADED_IN_PLACE, once=True)
+        report = checkpointer.resume(step, exclude=excluded & _LOADED_IN_PLACE, once=True, require_optimizer=False)
         if report is None or report.step != chosen:
             raise StagewiseError(f"step {chosen} could be loaded only in part. Launch again to resume an earlier one.")
     if applied_before:

@@ -83,7 +83,8 @@ class Resumption:
     def _load_newest(self, steps: list[int]) -> _Loaded | None:
         """Of two copies of a step the shared one is read, which shows whether the snapshot is still needed."""
         self._survey.require_a_record(max(steps, default=-1))
-        if self._survey.lineage and not self._survey.counting and self._collectives.is_coordinator:
+        sees_none = self._survey.lineage and not self._survey.counting
+        if sees_none and self._writable and self._collectives.is_coordinator:
             logger.warning(
                 "The last launch took snapshots, but this one finds none in its local_folder. If a disk is not "
                 "mounted, stop the job and mount it: the snapshots count until this launch saves a step."

@@ -9,7 +9,7 @@ from typing import Any
 
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.run.capture import Captured
+from stagewise.checkpoint.run.live_state import Captured
 from stagewise.checkpoint.run.local_tier.lineage import LineageFile, SnapshotName
 from stagewise.checkpoint.run.local_tier.promotion import promote
 from stagewise.checkpoint.run.local_tier.snapshots import Snapshot, Snapshots
@@ -146,7 +146,7 @@ class Tiers:
         if snapshots and snapshots.newest and not snapshots.newest.holds <= captured.saved_as.holds:
             self.wait()
             name = snapshots.newest.name
-            if name.step not in self.collectives.on_coordinator("listing the steps", self.folder.steps):
+            if name.step > max(self.collectives.on_coordinator("listing the steps", self.folder.steps), default=-1):
                 self.promote(snapshots, name)
 
     def _prepare(self, captured: Captured, stager: Stager) -> AuditedState:

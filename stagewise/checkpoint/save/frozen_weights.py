@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 from torch.distributed.checkpoint import SavePlanner
 from torch.distributed.checkpoint.planner import WriteItem
 
+from stagewise.checkpoint.format.commit import MARKER
 from stagewise.checkpoint.format.data_file import FROZEN_FILES, block_checksums
 from stagewise.checkpoint.format.folder_names import step_name, step_number
 from stagewise.checkpoint.format.index import Chunk
@@ -90,7 +91,8 @@ def _frozen_files_beside(store: LocalStore, rank: int) -> Iterator[Path]:
     steps = sorted((step for step in map(step_number, os.listdir(run)) if step is not None), reverse=True)
     for step in steps[:_STEPS_SEARCHED]:
         folder = run / step_name(step)
-        if not folder.is_symlink():  # Its files would be another run's.
+        # A link's files are another run's, and those of an unfinished save may not have reached the disk.
+        if not folder.is_symlink() and not (folder / MARKER).exists():
             for number in FROZEN_FILES:
                 yield from sorted(folder.glob(f"__{rank}_{number}.*.distcp"))
 

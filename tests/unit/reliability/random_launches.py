@@ -89,7 +89,7 @@ def run_launch(launch, shared, local, say):
     has_resumed = launch.role == "no resume"
     with checkpointer:
         say("rolling back", launch.back_to)
-        report = None if has_resumed else checkpointer.resume(launch.back_to)
+        report = None if has_resumed else checkpointer.resume(launch.back_to, require_optimizer=False)
         has_resumed, snapshot = True, None
         say("resumed")
         for position, call in enumerate(launch.calls):
@@ -199,7 +199,7 @@ class Promises:
         assert newest >= self.whole_in_shared, "the shared folder has lost its newest whole step"
         run = Run([0], width=2)
         with run.checkpointer(shared, local_folder=local, read_only=True) as reader:
-            if (report := reader.resume()) and is_whole_at(report.step, run, report):
+            if (report := reader.resume(require_optimizer=False)) and is_whole_at(report.step, run, report):
                 newest = max(newest, report.step)
         assert newest >= self.whole, "the last step that was reported as saved is lost"
 

@@ -16,6 +16,7 @@ from stagewise import Checkpointer, ConfigError, CorruptCheckpointError, KeepBes
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.run.local_tier.folder import SnapshotFolder
 from stagewise.tools.verify import verify_checkpoint
+from tests.unit.checkpoint.models import Net, assert_same, tensors_of, trained
 from tests.unit.reliability.runs import Run, assert_tidy, damage, tree, visible
 from tests.unit.reliability.test_crash_points import crash_states
 
@@ -49,6 +50,21 @@ def steps_in(folder):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("scheme", ["", "local://"], ids=["disk", "fsspec"])
+def test_a_completed_save_keeps_its_ties_and_stock_dcp_reads_it(job, scheme):
+    model, optimizer = trained(tied=True)
+    options = {"folder": f"{scheme}{job.shared}", "local_folder": job.local}
+    with dying_before_a_shared_commit(), Checkpointer(model=model, optimizer=optimizer, **options) as checkpointer:
+        checkpointer.save(1)
+    with Checkpointer(model=Net(seed=1, tied=True), **options) as script:
+        script.resume()
+    expected = tensors_of(model, optimizer)
+    stock = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+    dcp.load(stock, checkpoint_id=job.shared / "step-1", no_dist=True)
+    assert_same(stock, expected)
+    assert verify_checkpoint(job.shared / "step-1").ok
+
+
 def test_a_script_with_no_optimizer_completes_a_save_with_all_its_state(job):
     job.launch(("save", 1))
     with dying_before_a_shared_commit():
@@ -58,10 +74,6 @@ def test_a_script_with_no_optimizer_completes_a_save_with_all_its_state(job):
     assert_whole(job.shared, 1)
     assert_whole(job.shared, 2)
     assert_tidy(job.shared / "step-2")
-    assert verify_checkpoint(job.shared / "step-2").ok
-    stock = {"0.weight": torch.zeros(8, 8)}
-    dcp.load(stock, checkpoint_id=job.shared / "step-2", no_dist=True)
-    assert torch.equal(stock["0.weight"], Run().go_to(2).model["0"].weight)
 
 
 @pytest.mark.parametrize("whole", ["save", "snapshot"])
@@ -75,7 +87,11 @@ def test_steps_of_weights_alone_do_not_displace_the_last_whole_one(job, whole, l
         script.save(6)
     assert_whole(job.shared, 2)
     assert steps_in(job.shared) == [2, 6]
-    Run().save_steps(job.shared, 7, keep=1)
+    with (run := Run()).checkpointer(job.shared, keep=1) as trainer:
+        with pytest.raises(ConfigError, match=r"step-6 holds weights only.*resume\(step="):
+            trainer.resume()
+        trainer.resume(require_optimizer=False)
+        run.save(trainer, 7)
     assert steps_in(job.shared) == [7]
 
 
@@ -93,7 +109,7 @@ def test_a_diverged_step_that_an_older_release_saved_is_not_resumed(tmp_path):
     Run().save_steps(tmp_path, 1)
     run = Run()
     run.model["0"].weight.data[0, 0] = math.nan
-    stagewise.save(tmp_path / "step-2", model=run.model, extra={"state": 2})
+    stagewise.save(tmp_path / "step-2", model=run.model, optimizer=run.optimizer, extra={"state": 2})
     assert Run().resume(tmp_path) == (1, 1)
     assert visible(tmp_path) == ["step-1", "step_2.diverged"]
 

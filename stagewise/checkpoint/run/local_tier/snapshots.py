@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 
 from stagewise.checkpoint.collectives import Collectives
-from stagewise.checkpoint.run.capture import Captured
+from stagewise.checkpoint.run.live_state import Captured
 from stagewise.checkpoint.run.local_tier.folder import FOR_SHARED, SnapshotFile
 from stagewise.checkpoint.run.local_tier.lineage import SnapshotName
 from stagewise.checkpoint.run.local_tier.tier import LocalTier

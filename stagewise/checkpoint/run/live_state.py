@@ -1,22 +1,30 @@
-"""The part of a save or a snapshot that both tiers share: checking its arguments and collecting its state."""
+"""A run's live model and optimizer: capturing a step of them for either tier, and loading one into them."""
 
+import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, SupportsFloat
 
 from stagewise.checkpoint.collectives import Collectives
-from stagewise.checkpoint.format.index import Contents
+from stagewise.checkpoint.format.folder_names import step_name
+from stagewise.checkpoint.format.index import Contents, Role
+from stagewise.checkpoint.load.exclusion import Exclusion
+from stagewise.checkpoint.load.loader import LoadReport, load
 from stagewise.checkpoint.run.step_arguments import checked, merged_metrics
 from stagewise.checkpoint.run.step_order import SavedStep
 from stagewise.checkpoint.run.step_records import kinds_of_state
 from stagewise.checkpoint.save.saver import empty_contents
 from stagewise.checkpoint.save.transformers_record import transformers_details
 from stagewise.checkpoint.state.items import Item, Models, as_parts, collect
-from stagewise.checkpoint.state.optimizers import Optimizers
+from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers
 from stagewise.checkpoint.state.provenance import provenance
 from stagewise.checkpoint.state.shards import LocalShard, local_shards
+from stagewise.checkpoint.storage import Store
+from stagewise.errors import ConfigError
 from stagewise.pipeline.layout import Layout
+
+logger = logging.getLogger("stagewise")
 
 
 class Captured(NamedTuple):
@@ -45,6 +53,27 @@ class LiveState:
 
     def items(self, extra: Mapping[str, Any] | None = None, per_rank: Mapping[str, Any] | None = None) -> list[Item]:
         return collect(self.model, self.optimizer, extra, per_rank, self.collectives.rank)
+
+    def load(self, source: Store, exclude: Collection[str], require_optimizer: bool) -> LoadReport:
+        """It is collective. A stage with nothing to train may have no optimizer, and must raise with the others."""
+        report = load(
+            source,
+            model=self.model,
+            optimizer=self.optimizer,
+            layout=self.layout,
+            exclude=exclude,
+            require_optimizer=False,
+            process_group=self.collectives.group,
+        )
+        wants_optimizer = bool(as_optimizers(self.optimizer)) and Role.OPTIMIZER not in Exclusion(exclude).roles
+        if not report.has_optimizer and self.collectives.max(wants_optimizer):
+            if require_optimizer and source.name != step_name(0):
+                raise ConfigError(
+                    f"{report.path} holds weights only, so the optimizer would start afresh in the middle of the run. "
+                    "Go back to a whole step with resume(step=...), or accept that with require_optimizer=False."
+                )
+            logger.warning("%s holds weights only, so the optimizer starts afresh.", report.path)
+        return report
 
     def capture(
         self,
