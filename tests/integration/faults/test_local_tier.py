@@ -181,7 +181,7 @@ def fail_to_take_a_snapshot(folder):
 def snapshot_with_a_frozen_base(folder, nodes, steps):
     """Returns what was resumed, and the bytes that this rank sent for its last snapshot."""
     rank, sent, exchange = dist.get_rank(), [], Collectives.exchange
-    run, base = Run([rank // 2]), Run([f"base{rank // 2}"], 512).go_to(0)
+    run, base = Run([rank // 2]).go_to(0), Run([f"base{rank // 2}"], 512).go_to(0)
     expected = [weight.clone() for weight in base.model.parameters()]
     base.go_to(0 if steps[:1] == [1] else -1)
     parts = [run.model, base.model.requires_grad_(False)]
