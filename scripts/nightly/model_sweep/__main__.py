@@ -30,7 +30,7 @@ from scripts.nightly.model_sweep.tasks import BARE_PARTS, TASKS
 
 SWEPT_MODELS = Path(stagewise.training.__file__).with_name("swept_models.txt")
 OUTCOMES = ("equal", "refused", "wrong", "failed", "unbuilt")
-REFUSED_AS_BARE_PARTS = {"blt", "hrm_text", "reformer", "xlm"}
+REFUSED_AS_BARE_PARTS = {"blt", "hrm_text", "mamba2", "reformer", "xlm"}
 CPU_SECONDS_A_MODEL, MOST_BYTES = 30, 4 * 2**30
 
 

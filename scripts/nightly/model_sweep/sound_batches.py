@@ -73,7 +73,7 @@ def seq2seq(model: Any) -> Batch:
     for number in range(ROWS):
         one = {key: entry[number : number + 1] for key, entry in entries.items()}
         if config.model_type == "qwen2_audio":
-            counts.append(int(mask[number].sum()) // 4)
+            counts.append((int(mask[number].sum()) + 1) // 4)
         else:
             counts.append(batches.tokens_for(model, "get_audio_features", one))
     return batches.text_around(model, "audio", batches.by_row(counts, SOUNDS_BY_ROW)) | entries
