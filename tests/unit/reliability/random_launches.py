@@ -83,14 +83,14 @@ def run_launch(launch, shared, local, say):
         local_folder=None if launch.disk == "not given" else local,
         background=launch.background,
         read_only=launch.role == "reader",
-        on_saved=lambda step, _: say("saved" if has_resumed else "completed", step, checkpointer.steps()),
+        on_saved=lambda step, _: say("saved" if step in own_saves else "completed", step, checkpointer.steps()),
         **launch.rules,
     )
-    has_resumed = launch.role == "no resume"
+    own_saves = set()  # Any other step is an earlier launch's snapshot, and was not saved under these rules.
     with checkpointer:
         say("rolling back", launch.back_to)
-        report = None if has_resumed else checkpointer.resume(launch.back_to, require_optimizer=False)
-        has_resumed, snapshot = True, None
+        report = None if launch.role == "no resume" else checkpointer.resume(launch.back_to, require_optimizer=False)
+        snapshot = None
         say("resumed")
         for position, call in enumerate(launch.calls):
             step, diverged = (report.step if report else 0) + position + 1, position >= launch.diverges_at
@@ -100,6 +100,7 @@ def run_launch(launch, shared, local, say):
             say("saving", step)
             try:
                 if call == "save" or launch.disk == "not given":
+                    own_saves.add(step)
                     checkpointer.save(step, extra={"state": step}, metrics={"loss": loss_at(step)})
                 else:
                     checkpointer.snapshot(step, extra={"state": step})
