@@ -78,6 +78,14 @@ jobs:
       - uses: ./.github/actions/setup
       - run: .venv/bin/python -m scripts.nightly.model_sweep | tee -a "$GITHUB_STEP_SUMMARY"
 
+  pretrained-tasks:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: .venv/bin/python -m scripts.nightly.finetune_tasks | tee -a "$GITHUB_STEP_SUMMARY"
+
   random-kills-with-snapshots:
     runs-on: ubuntu-latest
     timeout-minutes: 60
