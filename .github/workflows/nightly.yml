@@ -46,6 +46,14 @@ jobs:
       - uses: ./.github/actions/setup
       - run: .venv/bin/python scripts/soak.py --kills 200 | tee -a "$GITHUB_STEP_SUMMARY"
 
+  lora-on-smollm2:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: .venv/bin/python scripts/nightly/lora_smollm2.py | tee -a "$GITHUB_STEP_SUMMARY"
+
   memory-estimates:
     runs-on: ubuntu-latest
     timeout-minutes: 30

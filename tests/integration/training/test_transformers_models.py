@@ -64,6 +64,28 @@ def test_experts_train_alike_under_stages_with_fsdp_and_in_one_process(tmp_path)
     assert jobs.largest_difference(exported, {name: whole[name] for name in exported}) < 1e-4
 
 
+def test_experts_train_with_the_balancing_loss_that_their_config_asks_for(tmp_path):
+    original = save_tiny(tmp_path / "source", "mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    # With an eps far above the gradients, Adam's first update is the gradient itself, and not only its sign.
+    plain_step = "--optimizer.lr 1000 --optimizer.eps 1000 --optimizer.weight_decay 0 --training.max_norm inf"
+    flags = f"{job_flags(tmp_path / 'source')} {SMALL} {PROBE} {plain_step} --lr_scheduler.warmup_steps 1"
+    jobs.train(tmp_path, f"{flags} --training.steps 1")
+    stagewise("export", jobs.step_folder(tmp_path, 1), tmp_path / "exported")
+
+    batch, loss = torch.load(tmp_path / "batch-1.pt"), 0
+    for tokens, labels in zip(batch["tokens"].split(2), batch["labels"].split(2), strict=True):
+        output = original(tokens, labels=tokens, shift_labels=labels.contiguous())
+        assert output.aux_loss > 1
+        loss += output.loss / 3
+    loss.backward()
+    torch.optim.AdamW(original.parameters(), lr=1000, eps=1000, weight_decay=0).step()
+    exported = loaded(tmp_path / "exported")
+    assert logged(tmp_path, 1)[0] == pytest.approx(loss.item(), rel=1e-5)
+    assert all(layer.mlp.gate.weight.grad.abs().max() > 1e-3 for layer in original.model.layers)
+    torch.testing.assert_close(exported.state_dict(), original.state_dict(), rtol=0, atol=1e-5)
+    assert exported.config.output_router_logits
+
+
 def test_stages_compute_in_bfloat16_keep_float32_state_and_resume_bit_for_bit(tmp_path):
     original = save_tiny(tmp_path / "source", "llama", attention_dropout=0.0)
     flags = f"{job_flags(tmp_path / 'source')} {SMALL} --training.mixed_precision_param bfloat16 --training.steps 3"
