@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from stagewise.pipeline import Layout, canonical_names, keep_modules, stage_units
 from torchtitan.stagewise.models.seeds import reseed
-from torchtitan.stagewise.models.transformers_model import has_adapter, is_transformers_model
+from torchtitan.stagewise.models.transformers_model import is_transformers_model
 
 
 class InitialWeights:
@@ -29,8 +29,6 @@ class InitialWeights:
     @torch.no_grad()
     def fill(self, part: nn.Module, buffer_device: torch.device | None = None) -> None:
         """Initialize a part that is sharded and wrapped already."""
-        if has_adapter(self._model):  # Its base is always loaded, and that load initializes what is left unfilled.
-            return
         canonical = canonical_names(part)
         parameters: dict[str, list[torch.Tensor]] = {}
         for name, parameter in part.named_parameters(remove_duplicate=False):

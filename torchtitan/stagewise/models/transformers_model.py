@@ -84,7 +84,7 @@ def build_causal_lm(args: TransformersArgs) -> nn.Module:
     """The model on the meta device, in the default dtype unless it is frozen. Every rank must call it."""
     from stagewise.huggingface import build_on_meta
 
-    options = {"dtype": torch.get_default_dtype()} | args._options
+    options: dict[str, Any] = {"dtype": torch.get_default_dtype()} | args._options
     with torch.device("cpu"), set_default_dtype(torch.float32):  # It sets both for the model, and for nothing else.
         model = build_on_meta(args._source, **options)
         if args._lora is None:

@@ -17,7 +17,7 @@ from stagewise.pipeline import canonical_names, materialize
 from torchtitan.stagewise import patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.initial_weights import InitialWeights
-from torchtitan.stagewise.models.transformers_model import is_transformers_model
+from torchtitan.stagewise.models.transformers_model import has_adapter, is_transformers_model
 from torchtitan.stagewise.parallel.loss import JobLoss
 from torchtitan.stagewise.parallel.stage_layout import layout_for, parameter_count, schedule_of, stage_table
 
@@ -40,7 +40,8 @@ def build_pipeline(
     logger.info("Model %s %s, %s:\n%s", config.model.name, config.model.flavor, parameter_count(model), table)
     # Upstream overlaps the experts' communication through a callback of torch's schedule runtime, which does not run.
     config.parallelism.pipeline_parallel_expert_parallel_overlap = False
-    weights = InitialWeights(copy.deepcopy(model), layout, seed, device)
+    # An adapter's base is always loaded, and that load gives the adapter its first values.
+    weights = None if has_adapter(model) else InitialWeights(copy.deepcopy(model), layout, seed, device)
     pipeline = Pipeline(
         model,
         layout=layout,
@@ -74,7 +75,7 @@ def _prepare(
     config: JobConfig,
     dims: ParallelDims,
     layout: Layout,
-    weights: InitialWeights,
+    weights: InitialWeights | None,
     device: torch.device,
     part: nn.Module,
 ) -> nn.Module:
@@ -94,7 +95,8 @@ def _prepare(
     else:  # Their own init_weights computes their buffers.
         part.to_empty(device=home)
     _tie_unsharded(part, layout)
-    weights.fill(part, device if is_offloaded else None)
+    if weights is not None:
+        weights.fill(part, device if is_offloaded else None)
     return part
 
 
