@@ -93,6 +93,10 @@ def check(name: str, folder: Path, two: RankPool, three: RankPool) -> bool:
 
     first = auto_class.from_pretrained(folder / "first").state_dict()
     whole.load_state_dict({key: first[key] for key in loading["missing_keys"]}, strict=False)  # The new head.
+    with torch.device("meta"):  # from_pretrained thaws what a constructor freezes, such as Whisper's sinusoids.
+        constructed = auto_class.from_config(whole.config)
+    for key, weight in constructed.named_parameters():
+        whole.get_parameter(key).requires_grad_(weight.requires_grad)
     optimizer, loss_error = optimizer_of(whole.train()), 0.0
     for step, staged in enumerate(losses):
         loss = whole(**batch_of(name, step)).loss
