@@ -6,6 +6,7 @@ a load reads its mirror. The two copies change places at each step, for readers 
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -15,7 +16,6 @@ from torch.distributed.checkpoint.planner import WriteItem
 
 from stagewise.checkpoint.format.commit import MARKER
 from stagewise.checkpoint.format.data_file import FROZEN_FILES, block_checksums
-from stagewise.checkpoint.format.folder_names import step_name, step_number
 from stagewise.checkpoint.format.index import Chunk
 from stagewise.checkpoint.format.sharded_index.footer import WrittenFile
 from stagewise.checkpoint.storage import LocalStore, Store
@@ -25,6 +25,8 @@ from stagewise.checkpoint.storage.store import Sink
 T = TypeVar("T")
 
 _STEPS_SEARCHED = 3
+_STEP_FOLDER = re.compile(r"(?:step|checkpoint)-(0|[1-9][0-9]*)")
+"""As ``Checkpointer`` names one, or transformers' ``Trainer``."""
 
 
 class FrozenFile:
@@ -43,7 +45,7 @@ class FrozenFile:
         copies = []
         for path, stamp in self._stamps.items():
             with contextlib.suppress(OSError):  # The step is gone.
-                is_beside = path.parent.parent == store.path.parent and step_number(path.parent.name) is not None
+                is_beside = path.parent.parent == store.path.parent and _STEP_FOLDER.fullmatch(path.parent.name)
                 if is_beside and stamp_of(path) == stamp:
                     copies.append(path)
         return copies
@@ -60,8 +62,8 @@ class FrozenFile:
 
 
 def may_share_files(store: Store) -> bool:
-    """Only the ``step-N`` folders of a run do. Any other save may be meant as a backup."""
-    return isinstance(store, LocalStore) and step_number(store.path.name) is not None
+    """Only the steps of a run do. Any other save may be meant as a backup."""
+    return isinstance(store, LocalStore) and bool(_STEP_FOLDER.fullmatch(store.path.name))
 
 
 def identical_copies(store: LocalStore, rank: int, write: Callable[[Sink], T]) -> tuple[list[Path], T | None]:
@@ -88,9 +90,9 @@ def link_copies(copies: Iterable[Path], file: Path, mirror: Path) -> list[Path]:
 
 def _frozen_files_beside(store: LocalStore, rank: int) -> Iterator[Path]:
     run = store.path.parent
-    steps = sorted((step for step in map(step_number, os.listdir(run)) if step is not None), reverse=True)
-    for step in steps[:_STEPS_SEARCHED]:
-        folder = run / step_name(step)
+    steps = [(int(found[1]), name) for name in os.listdir(run) if (found := _STEP_FOLDER.fullmatch(name))]
+    for _, name in sorted(steps, reverse=True)[:_STEPS_SEARCHED]:
+        folder = run / name
         # A link's files are another run's, and those of an unfinished save may not have reached the disk.
         if not folder.is_symlink() and not (folder / MARKER).exists():
             for number in FROZEN_FILES:
