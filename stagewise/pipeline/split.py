@@ -91,6 +91,7 @@ def _parts(model: nn.Module, layout: Layout, pp_rank: int, stage_of: Mapping[str
         notice_to_empty(part)
         if len(layout.stages) > 1:
             _refuse_whole_model_methods(part, stage_of)
+            refuse_stock_trainer(part)
         parts.append(part)
     return parts
 
@@ -102,6 +103,23 @@ def _refuse_whole_model_methods(part: nn.Module, stage_of: Mapping[str, int]) ->
         for method, remedy in _WHOLE_MODEL_METHODS.items():
             if hasattr(module, method):
                 vars(module)[method] = partial(_refuse, f"{method}() would see only this stage of the model. {remedy}")
+
+
+class _StockTrainerRefusal:
+    def __bool__(self) -> NoReturn:
+        raise LayoutError(
+            "transformers' Trainer would take this rank's stage for the whole model: the stages would read different "
+            "batches, and a checkpoint would hold only one of them. Give the unsplit model, or its name, to "
+            "stagewise.integrations.transformers.PipelineTrainer or stagewise.integrations.trl.PipelineSFTTrainer."
+        )
+
+
+def refuse_stock_trainer(stages: object) -> None:
+    """The constructor of transformers' ``Trainer`` tests this flag of its model, and nothing else reads it."""
+    flag = "is_distributed_loading_by_transformers"
+    vars(stages)[flag] = vars(stages)[f"_{flag}"] = (
+        _StockTrainerRefusal()
+    )  # In its own models, the first is a property.
 
 
 def _refuse(message: str, /, *args: Any, **kwargs: Any) -> NoReturn:

@@ -19,6 +19,7 @@ from stagewise.names import summarize_names
 from stagewise.pipeline.layout import Layout
 from stagewise.pipeline.materialization import materialize
 from stagewise.pipeline.planning import plan_for_replay
+from stagewise.pipeline.split import refuse_stock_trainer
 from stagewise.pipeline.ties import TiedWeights
 from stagewise.pipeline.wrappers import canonical_names
 from stagewise.training.agreement import Intent, agree, digests_of
@@ -126,6 +127,7 @@ class Pipeline:
         self._runner = Runner(ranks, self._links, self.layout, self._schedule, stages, self._replicas)
         self._prover = Prover(self._runner, is_wanted=not is_swept(model) if prove is None else prove)
         self._ties = TiedWeights(self.parts, self.layout, ranks.group)
+        refuse_stock_trainer(self)
 
     @classmethod
     def from_pretrained(
