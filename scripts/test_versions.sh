@@ -3,6 +3,7 @@
 # Usage: scripts/test_versions.sh [CASE...]     By default all of these:
 #   2.11, 2.16    the library alone on that torch: what its install adds, the README's loop, and its tests
 #   torchtitan    the plug-in on torchtitan 0.4.0
+#   trl-oldest, trl-newest    the trainers for transformers and TRL, at either end of what the extras allow
 #   plain         the trainer from a wheel and from a git URL, with no extra, on a tokenizer.json
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -50,6 +51,13 @@ plug_in() {
     python -m pytest --quiet tests/versions
 }
 
+hf_trainers() {
+    add "torch==2.13.*" pytest pytest-timeout hypothesis "$root/stagewise[trl]" "$@"
+    installed | grep -E '^(accelerate|peft|transformers|trl)=='
+    cp -r "$root/tests" "$root/docs" "$root/examples" .
+    python -m pytest --quiet tests/integration/hf_trainer
+}
+
 plain() {
     git clone --quiet "$root" clone
     "$work/tools/bin/python" -m build --wheel --outdir . clone >/dev/null
@@ -65,14 +73,16 @@ plain() {
     done
 }
 
-(($#)) || set -- 2.11 2.16 torchtitan plain
+(($#)) || set -- 2.11 2.16 torchtitan trl-oldest trl-newest plain
 for case in "$@"; do
     new_environment
     case $case in
     2.*) library "$case" ;;
     torchtitan) plug_in ;;
+    trl-oldest) hf_trainers transformers==5.27.0 accelerate==1.12.0 peft==0.22.0 trl==1.20.0 ;;
+    trl-newest) hf_trainers ;;
     plain) plain ;;
-    *) echo "There is no case '$case'. Use a version of torch, torchtitan or plain." >&2 && exit 2 ;;
+    *) echo "There is no case '$case'. Use a version of torch, torchtitan, trl-oldest, trl-newest or plain." >&2 && exit 2 ;;
     esac
     echo "Passed: $case"
 done

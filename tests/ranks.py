@@ -19,6 +19,7 @@ _CONTEXT.set_forkserver_preload(
         "stagewise.checkpoint.run.checkpointer",
         "stagewise.cli",
         "stagewise.huggingface.loading",
+        "stagewise.integrations.trl",
         "stagewise.training.pipeline",
     ]
 )

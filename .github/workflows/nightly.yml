@@ -109,7 +109,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        case: ["2.11", "2.16", torchtitan, plain]
+        case: ["2.11", "2.16", torchtitan, trl-oldest, trl-newest, plain]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
