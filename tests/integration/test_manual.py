@@ -11,11 +11,11 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stagewise.cli import main
+from tests.integration.huggingface.test_example import SMOLLM2, small_stand_in
 from tests.integration.training import jobs
-from tests.tiny_causal_lms import save_tiny
 
 PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
 
@@ -25,7 +25,7 @@ def commands(page):
 
 
 def follow(page, folder):
-    for name in ("run_llama_train.sh", "train_configs"):
+    for name in ("run_llama_train.sh", "train_configs", "examples"):
         (folder / name).symlink_to(jobs.ROOT / name)
     (folder / ".venv").symlink_to(sys.prefix)
     environment = jobs.environment()
@@ -36,13 +36,19 @@ def follow(page, folder):
 
 def test_the_readme_trains_resumes_and_exports_and_the_commands_page_works_on_that_run(tmp_path, monkeypatch):
     # A folder of the same name wins over the Hub. The real model's steps take 1.6 GB each.
-    source = save_tiny(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct", "llama", tie_word_embeddings=True)
+    source, tokenizer = small_stand_in(tmp_path / SMOLLM2)
     output = follow("README.md", tmp_path)
-    assert "saved as PP=2, resumed as PP=3" in output and "Training completed at step 20" in output
-    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "my-smollm2")
-    trained = jobs.read_checkpoint(tmp_path / "outputs/transformers_smollm2_135m/checkpoint/step-22")
-    for name, weight in exported.state_dict().items():
-        assert torch.equal(weight, trained[name]) and not torch.equal(weight, source.state_dict()[name])
+    assert "saved as PP=2, resumed as PP=3" in output and output.count("Training completed at step 20") == 2
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "my-smollm2").state_dict()
+    trained = jobs.read_checkpoint(tmp_path / "outputs/lora_smollm2_135m/checkpoint/step-20")
+    for name, weight in source.state_dict().items():
+        layer = f"base_model.model.{name.removesuffix('.weight')}"
+        if name.endswith("_proj.weight"):  # At the default alpha, which is twice the rank.
+            update = 2 * trained[f"{layer}.lora_B.default.weight"] @ trained[f"{layer}.lora_A.default.weight"]
+            assert update.abs().max() > 1e-4
+            weight = weight + update
+        torch.testing.assert_close(exported[name], weight, rtol=0, atol=1e-6)
+    assert AutoTokenizer.from_pretrained(tmp_path / "my-smollm2").chat_template == tokenizer.chat_template
     monkeypatch.chdir(tmp_path)
     for line in commands("docs/commands.md").splitlines():
         with pytest.raises(SystemExit) as stopped:

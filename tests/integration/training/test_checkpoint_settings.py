@@ -42,7 +42,7 @@ def test_the_best_and_the_periodic_steps_are_kept_with_the_losses_that_were_logg
         assert metrics == pytest.approx(logged, rel=1e-6)
 
 
-def test_a_rollback_sets_later_steps_aside_and_a_weights_only_end_resumes_with_a_warning(finished_run, eight_steps):
+def test_a_rollback_sets_later_steps_aside_and_a_weights_only_end_goes_on_only_if_asked_to(finished_run, eight_steps):
     weights_only = "--checkpoint.last_save_model_only --checkpoint.export_dtype bfloat16"
     jobs.train(finished_run, f"--checkpoint.load_step 4 --training.steps 6 {weights_only}")
     assert listing(finished_run) == ["step-4", "step-6", "step_8.abandoned"]
@@ -51,9 +51,9 @@ def test_a_rollback_sets_later_steps_aside_and_a_weights_only_end_resumes_with_a
     assert len(saved) == 57 and {tensor.dtype for tensor in saved.values()} == {torch.bfloat16}
 
     # The setting is still there, as at an automatic restart.
-    output = jobs.train(
-        finished_run, f"--checkpoint.load_step 4 --training.steps 7 --checkpoint.keep_latest_k 1 {PROBE}"
-    )
+    extended = f"--checkpoint.load_step 4 --training.steps 7 --checkpoint.keep_latest_k 1 {PROBE}"
+    assert "holds weights only" in jobs.train(finished_run, extended, status=2)
+    output = jobs.train(finished_run, f"{extended} --checkpoint.exclude_from_loading optimizer")
     assert "Resumed step 6, weights only," in output and "already rolled back to step 4" in output
     jobs.assert_identical(live_state(finished_run, 6), {name: tensor.float() for name, tensor in saved.items()})
     assert dict(jobs.curve(finished_run))[7] == pytest.approx(dict(jobs.curve(eight_steps.folder))[7], rel=1e-2)

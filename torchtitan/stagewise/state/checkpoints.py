@@ -10,7 +10,7 @@ from datetime import timedelta
 import torch
 from torchtitan.config import TORCH_DTYPE_MAP
 
-from stagewise import Checkpointer, KeepBest, LoadReport, SaveSchedule
+from stagewise import Checkpointer, ConfigError, KeepBest, LoadReport, SaveSchedule
 from stagewise.checkpoint import Collectives, DivergenceRecord, Item, collect, resume_job
 from stagewise.huggingface import CONFIG_FILE
 from stagewise.names import printable
@@ -144,6 +144,13 @@ class JobCheckpoints:
 
     def _resume(self, report: LoadReport, excluded: set[str]) -> None:
         settings = self._settings
+        trains_on = 0 < (report.step or 0) < self._trainer.job_config.training.steps
+        if trains_on and not report.has_optimizer and "optimizer" not in settings.exclude_from_loading:
+            raise ConfigError(
+                f"{report.path} holds weights only, so the optimizer would start afresh in the midst of the run. Go "
+                "back to a whole step with --checkpoint.load_step, or accept that with "
+                "--checkpoint.exclude_from_loading optimizer."
+            )
         self._checkpointer.wait()  # A resume may complete a save, over the group that is needed next.
         if "model" in excluded:
             self._initial.load_weights()
