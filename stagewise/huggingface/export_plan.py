@@ -225,3 +225,9 @@ def _require(wanted: Mapping[str, Shape], shapes: Mapping[str, Shape]) -> None:
             f"{summarize_names(other)} have other shapes than the model's config says ({printable(other[0])} is "
             f"{list(shapes[other[0]])}, not {list(wanted[other[0]])}). Nothing was written. Correct the config."
         )
+
+
+def equal_up_to_rounding(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """For a tie that is held transposed. An optimizer's kernel rounds an element by its place in memory."""
+    tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps) * float(first.abs().max())
+    return first.shape == second.shape and torch.allclose(first.float(), second.float(), rtol=0, atol=tolerance)

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from stagewise.checkpoint.save.transformers_record import (
 from stagewise.checkpoint.state.items import Models, as_parts, layout_of
 from stagewise.checkpoint.storage import PathLike, open_store
 from stagewise.errors import ConfigError, IncompleteCheckpointError, KeyCollisionError
-from stagewise.huggingface.export_plan import ExportPlan, Output
+from stagewise.huggingface.export_plan import ExportPlan, Output, equal_up_to_rounding
 from stagewise.huggingface.folder_writer import SHARD_BYTES, FolderWriter, Written, plan_shards
 from stagewise.huggingface.gathering import Exchange, Holders, Holding, Round
 from stagewise.huggingface.key_mapping import Region
@@ -40,7 +41,7 @@ class _Task(NamedTuple):
 
     shards: dict[str, list[Output]]
     tied: dict[str, bool]
-    """Each name, and whether it holds its tie transposed."""
+    """Each name, and whether any name holds its tie transposed."""
     rounds: list[Round]
 
 
@@ -107,7 +108,7 @@ def save_pretrained(
     task = collectives.scatter(tasks)
 
     def commit() -> Written:
-        _require_equal_ties(plan.ties, {name: digest for each in digests for name, digest in each.items()})
+        _require_equal_ties(plan, {name: digest for each in digests for name, digest in each.items()})
         shards = {name: outputs for each in tasks for name, outputs in each.shards.items()}
         written = writer.commit(shards, files)
         for note in plan.notes:
@@ -158,16 +159,17 @@ def _tasks(plan: ExportPlan, holders: Holders, ranks: int, shard_bytes: int, ada
     shards = plan_shards(outputs, shard_bytes, adapter)
     wanted = [[output.inputs for file in own.values() for output in file] for own in shards]
     tied: list[dict[str, bool]] = [{} for _ in range(ranks)]
-    for name in (name for tie in plan.ties for name in tie):
-        regions = (Region.whole(name, holders.tensors[name].shape),)
-        rank = holders.choose_writer(regions)
-        tied[rank][name] = name in plan.transposed
-        wanted[rank].append(regions)
+    for tie in plan.ties:
+        for name in tie:
+            regions = (Region.whole(name, holders.tensors[name].shape),)
+            rank = holders.choose_writer(regions)
+            tied[rank][name] = not plan.transposed.isdisjoint(tie)
+            wanted[rank].append(regions)
     return [_Task(*share) for share in zip(shards, tied, holders.rounds(wanted), strict=True)]
 
 
-def _write(task: _Task, writer: FolderWriter, whole: MetaModel, exchange: Exchange) -> dict[str, str]:
-    """Write this rank's files, and return the digests of its tied weights."""
+def _write(task: _Task, writer: FolderWriter, whole: MetaModel, exchange: Exchange) -> dict[str, Any]:
+    """Write this rank's files. Return its tied weights' digests, or the values of an adapter's transposed ones."""
 
     def compute(output: Output) -> dict[str, torch.Tensor]:
         return output.compute(whole, exchange.next_regions())
@@ -176,19 +178,25 @@ def _write(task: _Task, writer: FolderWriter, whole: MetaModel, exchange: Exchan
         at_the_end.callback(exchange.finish)
         for name, outputs in task.shards.items():
             writer.write_shard(name, outputs, compute)
-        return {name: _digest(exchange.next_regions()[0], transposed) for name, transposed in task.tied.items()}
+        tied = {}
+        for name, has_transpose in task.tied.items():
+            (tensor,) = exchange.next_regions()
+            tied[name] = tensor.cpu().clone() if has_transpose else _digest(tensor)
+        return tied
 
 
-def _digest(tensor: torch.Tensor, transposed: bool) -> str:
+def _digest(tensor: torch.Tensor) -> str:
     digest = xxhash.xxh3_128()
-    for view in stored_bytes(tensor.T if transposed else tensor, tensor.dtype):
+    for view in stored_bytes(tensor, tensor.dtype):
         digest.update(view)
     return digest.hexdigest()
 
 
-def _require_equal_ties(ties: Sequence[Sequence[str]], digests: Mapping[str, str]) -> None:
-    for tie in ties:
-        if len({digests[name] for name in tie}) > 1:
+def _require_equal_ties(plan: ExportPlan, tied: Mapping[str, Any]) -> None:
+    for tie in plan.ties:
+        first, *others = (tied[name].T if name in plan.transposed else tied[name] for name in tie)
+        is_equal = operator.eq if isinstance(first, str) else equal_up_to_rounding
+        if not all(is_equal(first, other) for other in others):
             raise KeyCollisionError(
                 f"the config ties {summarize_names(tie)}, but their values differ, and transformers would keep one. "
                 "Nothing was written. Train them with a Pipeline or TiedWeights.sum_gradients(). To keep both "

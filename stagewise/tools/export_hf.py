@@ -161,10 +161,13 @@ def _require_equal(stored: StoredCheckpoint, tie: Sequence[str], transposed: Col
     def read(name: str) -> torch.Tensor:
         return read_tensor(stored, name).T.contiguous() if name in transposed else read_tensor(stored, name)
 
+    from stagewise.huggingface.export_plan import equal_up_to_rounding
+
     first, *others = tie
+    is_equal = equal_up_to_rounding if any(name in transposed for name in tie) else same_bits
     for other in others:
         shared = stored.contents.entries[other].chunks == stored.contents.entries[first].chunks
-        if not shared and not same_bits(read(first), read(other)):
+        if not shared and not is_equal(read(first), read(other)):
             raise IncompleteCheckpointError(
                 f"the model ties {summarize_names(tie)}, but they differ in {stored.store}, and an export would "
                 'drop one. For embeddings, pass --config with a config.json that has "tie_word_embeddings": false.'

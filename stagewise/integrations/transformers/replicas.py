@@ -34,7 +34,7 @@ class Replica:
 
     def from_first_stage(self, batches: T) -> T:
         """On the host. A collator or a dataset may draw from any generator, so the stages' own batches may differ."""
-        return self._stages.broadcast(send_to_device(batches, "cpu") if self.is_first_stage else None)
+        return self._stages.broadcast(send_to_device(batches, "cpu") if self.is_first_stage else batches)
 
     def from_last_stage(self, figures: T) -> T:
         return self._stages.all_gather(figures)[-1]

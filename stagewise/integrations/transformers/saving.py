@@ -31,6 +31,10 @@ logger = logging.getLogger("stagewise")
 class SavingHooks(Trainer):
     """The half of ``PipelineMixin`` that reads and writes files."""
 
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+    neftune_noise_alpha: float | None
     pipeline: Pipeline
     _replica: Replica
     _random: RandomState
@@ -175,7 +179,8 @@ class SavingHooks(Trainer):
             )
         by_replica = extra.get("random", {})
         self._random.load_state_dict(by_replica.get(str(self._replica.index), by_replica.get("0", {})))
-        vars(self).update({name: extra[name] for name in self._resumed_attributes if name in extra})
+        for name in extra.keys() & self._resumed_attributes:
+            setattr(self, name, extra[name])
         self._resumed = extra
 
     def _whole_groups(self) -> Groups:

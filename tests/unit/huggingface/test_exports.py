@@ -107,6 +107,25 @@ def test_a_tied_adapter_whose_copies_drifted_apart_is_refused(source, tmp_path, 
         export_pretrained(tmp_path / "step", tmp_path / "out", merge=merge)
 
 
+def test_a_tied_adapter_that_a_fused_optimizer_rounded_apart_is_exported(source, tmp_path):
+    base = make_source(source)
+    config = peft.LoraConfig(r=3, **TIED)
+    pipe = stagewise.Pipeline.from_pretrained(source, peft_config=config, schedule="Interleaved1F1B")
+    optimizer = torch.optim.AdamW(pipe.parameters(), lr=1e-2, fused=True)
+    for _ in range(7):
+        pipe.forward_backward(input_ids=TOKENS, labels=TOKENS)
+        optimizer.step()
+        optimizer.zero_grad()
+    first, second = pipe.layout.transposes[0]
+    weights = dict(pipe.named_parameters())
+    with torch.no_grad():  # Where the kernel's vectors end, which depends on the CPU, the last bit differs.
+        weights[second].copy_(weights[second].nextafter(torch.tensor(1.0)))
+    assert not torch.equal(weights[first].T, weights[second])
+    for out in both_exports(tmp_path, pipe.parts, pipe.layout):
+        exported = peft.PeftModel.from_pretrained(copy.deepcopy(base), out)
+        torch.testing.assert_close(exported(TOKENS).logits, pipe.predict(input_ids=TOKENS).logits)
+
+
 def test_a_float32_adapter_over_a_bfloat16_base_resumes_and_is_merged_in_float32(source, tmp_path):
     make_source(source)
     config = lora(modules_to_save=["norm"])

@@ -72,7 +72,7 @@ def test_an_adapter_that_would_not_be_the_one_asked_for_is_refused_before_the_la
     ("model_type", "flags", "message"),
     [
         ("gpt2", "--lora.modules_to_save wte", "only under the name embed_tokens"),
-        ("gemma2", "--lora.target_modules lm_head,q_proj", "their adapters would not stay equal"),
+        ("gemma2", "--lora.target_modules embed_tokens --lora.modules_to_save lm_head", "not one in each"),
     ],
 )
 def test_a_tie_that_the_adapter_would_break_is_refused(model_type, flags, message):
@@ -149,6 +149,7 @@ def test_stages_begin_at_the_base_models_own_names():
         ("llama", {}, f"{LORA} --lora.target_modules embed_tokens,q_proj"),
         ("gemma2", {}, LORA),
         ("gemma2", {}, f"{LORA} --lora.modules_to_save lm_head"),
+        ("gemma2", {}, f"{LORA} --lora.target_modules lm_head,q_proj"),
         ("gpt2", {}, LORA),
         ("mixtral", {}, LORA),
     ],

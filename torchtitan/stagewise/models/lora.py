@@ -51,8 +51,8 @@ class LoraSettings:
         frozen_ends = [name for name in ends if name not in targeted | saved]
         if embedding.weight is head.weight:
             if len(frozen_ends) < len(ends):
-                _check_tied_ends(ends, targeted)
-                options["modules_to_save"] += [ends[0]] if ends[0] in frozen_ends else []
+                key = _key_of_tied_ends(ends, targeted, saved)
+                options[key] += [ends[0]] if ends[0] in frozen_ends else []
                 options["ensure_weight_tying"], frozen_ends = True, []  # Otherwise peft trains each end alone.
             frozen_ends = frozen_ends[:1]  # peft gives a tied head the embedding's trained rows.
         if self.added_token_ids and frozen_ends:
@@ -61,19 +61,17 @@ class LoraSettings:
         return peft.LoraConfig(task_type="CAUSAL_LM", r=section.rank, lora_dropout=section.dropout, **options)
 
 
-def _check_tied_ends(ends: list[str], targeted: set[str]) -> None:
-    """For a tied embedding and head of which ``[lora]`` names at least one."""
+def _key_of_tied_ends(ends: list[str], targeted: set[str], saved: set[str]) -> str:
+    """The one list that names a tied embedding or its head."""
     tie = f"{ends[0]} and {ends[1]} are one weight"
     if not ends[0].endswith("embed_tokens"):  # peft would load such an adapter without its head.
         raise ConfigError(
             f"{tie}, which peft can train as one only under the name embed_tokens. Take both out of [lora]. "
             "The rows of model.added_tokens train without them."
         )
-    if targeted.intersection(ends):  # A fused optimizer rounds a matrix and its transpose differently.
-        raise ConfigError(
-            f"{tie}, and their adapters would not stay equal. Take them out of lora.target_modules. To train that "
-            "weight, name it in lora.modules_to_save. The rows of model.added_tokens train without either."
-        )
+    if targeted.intersection(ends) and saved.intersection(ends):
+        raise ConfigError(f"{tie}. Name them in lora.target_modules or in lora.modules_to_save, and not one in each.")
+    return "modules_to_save" if saved.intersection(ends) else "target_modules"
 
 
 def _matches(model: nn.Module, key: str, wanted: Sequence[str]) -> set[str]:
