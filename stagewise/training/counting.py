@@ -1,24 +1,25 @@
 """What a loss averages over. A microbatch weighs as its share of those items, so that the sum is the batch's loss.
 
 Models differ in what they score: some shift their labels and some do not, and some mask them or ignore another index.
-So the candidates are all counted, and the model's first call of a cross-entropy shows which of them it goes by.
+So the candidates are all counted, and the loss is watched until it has shown which of them it goes by.
 """
 
-import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from stagewise.errors import ConfigError
+from stagewise.training.loss_observer import LossObserver, Mean
 from stagewise.training.microbatches import Batch, main_input
 
 IGNORED = -100
-_COMMONLY_IGNORED = (IGNORED, -1, 0, 255)
+_COMMONLY_IGNORED = (IGNORED, -1, 0, 1, 255)
 _REMEDY = "Pass count=, a function from a microbatch to the number that its loss is divided by."
+INCONSISTENT = f"The loss does not count the same items in each microbatch. {_REMEDY}"
 
 
 class Rule(NamedTuple):
@@ -41,38 +42,6 @@ class Rule(NamedTuple):
 ROWS, GIVEN = Rule("the rows"), Rule("count=")
 NO_MEAN = Rule("a sum")
 Counts = Mapping[Rule, float]
-
-
-class Scored(NamedTuple):
-    """One call of a cross-entropy."""
-
-    targets: torch.Tensor
-    ignored: int
-    is_mean: bool
-    has_class_weights: bool
-
-
-class LossObserver(TorchFunctionMode):
-    """Notes the calls of torch's losses that leave items out."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[Scored] = []
-        self.ctc_rule: Rule | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (nn.functional.cross_entropy, nn.functional.nll_loss, nn.functional.ctc_loss):
-            bound = inspect.signature(func).bind(*args, **(kwargs or {}))
-            bound.apply_defaults()
-            given = bound.arguments
-            if func is nn.functional.ctc_loss:
-                self.ctc_rule = NO_MEAN if given["reduction"] == "sum" else ROWS
-            else:
-                targets, is_mean = given["target"], given["reduction"] == "mean"
-                if not targets.is_floating_point():
-                    targets = targets.detach().flatten().cpu()
-                    self.calls.append(Scored(targets, given["ignore_index"], is_mean, given["weight"] is not None))
-        return func(*args, **(kwargs or {}))
 
 
 class Counter:
@@ -100,32 +69,26 @@ class Counter:
             counts[rule] = float(len(main) if rule in (ROWS, NO_MEAN) else len(self._scored(rule, microbatch)))
         return counts
 
-    def followed(self, rules: Sequence[Rule], microbatch: Batch, seen: LossObserver) -> list[Rule] | None:
-        """Those of ``rules`` that explain what was seen, or ``None`` if the loss leaves out what none of them does."""
-        if seen.ctc_rule is not None:
-            return [seen.ctc_rule] if seen.ctc_rule in rules else None
-        for call in seen.calls:
-            if call.has_class_weights and call.is_mean:
-                return None
-            fitting = [rule for rule in rules if rule not in (ROWS, NO_MEAN) and rule.ignored in (call.ignored, None)]
-            scored = call.targets[call.targets != call.ignored]
-            fitting = [rule for rule in fitting if _repeats(scored, self._scored(rule, microbatch).cpu().long())]
-            if fitting:
-                return sorted(fitting, key=lambda rule: not self._has_shape_of(rule, microbatch, call))
-        if any(call.is_mean and (call.ignored != IGNORED or (call.targets == IGNORED).any()) for call in seen.calls):
-            return None
-        return list(rules[:1])
+    def followed(self, counts: Counts, microbatch: Batch, seen: LossObserver) -> list[list[Rule]]:
+        """For each term of the loss, those rules of ``counts`` that explain it. An empty list if none does."""
+        if seen.ctc_reduction is not None:
+            return [[rule for rule in counts if rule == (NO_MEAN if seen.ctc_reduction == "sum" else ROWS)]]
+        terms = []
+        for mean in seen.means:
+            fitting = [] if mean.has_class_weights else self._scoring(list(counts), microbatch, mean)
+            leaves_out = mean.has_class_weights or bool((mean.targets == mean.ignored).any())
+            if fitting or leaves_out or (mean.ignored != IGNORED and len(seen.means) == 1):
+                terms.append(fitting)
+        if terms:
+            return terms
+        dividing = [rule for rule in counts if rule != NO_MEAN and _is_among(counts[rule], seen.divisors)]
+        return [dividing if dividing or seen.averages_by_hand else list(counts)[:1]]
 
-    def _has_shape_of(self, rule: Rule, microbatch: Batch, call: Scored) -> bool:
-        """Where a row's first label is ignored anyway, only the ignored labels' places tell of a shift."""
-        targets = microbatch[rule.key].cpu().long()
-        forms = [targets]
-        if rule.is_shifted and rule.ignored is not None:
-            forms = [
-                targets[:, 1:],
-                targets.roll(-1, 1).index_fill(1, torch.tensor(targets.shape[1] - 1), rule.ignored),
-            ]
-        return not rule.is_masked and any(torch.equal(form.flatten(), call.targets) for form in forms)
+    def _scoring(self, rules: Sequence[Rule], microbatch: Batch, mean: Mean) -> list[Rule]:
+        scored = mean.targets[mean.targets != mean.ignored]
+        fitting = [rule for rule in rules if rule not in (ROWS, NO_MEAN) and rule.ignored in (mean.ignored, None)]
+        fitting = [rule for rule in fitting if _repeats(scored, self._scored(rule, microbatch).cpu().long())]
+        return sorted(fitting, key=lambda rule: not _has_shape_of(rule, microbatch, mean))
 
     def _scored(self, rule: Rule, microbatch: Batch) -> torch.Tensor:
         main = main_input(microbatch, self._first_argument)
@@ -140,11 +103,17 @@ class Counter:
             yield Rule("labels", is_shifted=self._shifts and integers["labels"].ndim > 1)
         elif "start_positions" in integers:
             yield Rule("start_positions", ignored=None)
+        if "end_positions" in integers:
+            yield Rule("end_positions", ignored=None)
         yield from (ROWS, NO_MEAN)
+        for name, entry in microbatch.items():
+            if "mask" in name and isinstance(entry, torch.Tensor) and entry.ndim == 2:
+                yield from (Rule(name, is_shifted, ignored=0) for is_shifted in (self._shifts, not self._shifts))
         mask = getattr(microbatch.get("attention_mask"), "shape", None)
-        for name in sorted(integers.keys() - {"attention_mask"}, key=lambda name: ("label" not in name, name)):
+        for name in sorted(integers.keys() - {"attention_mask"}, key=lambda name: (not _is_label(name), name)):
             shifts = (self._shifts, not self._shifts) if integers[name].ndim > 1 else (False,)
-            masks = (False, True) if integers[name].shape == mask else (False,)
+            # Labels mark their own padding. A loss that scores the inputs must take it from the mask.
+            masks = (not _is_label(name), _is_label(name)) if integers[name].shape == mask else (False,)
             for is_masked, is_shifted, ignored in product(masks, shifts, self._ignored):
                 yield Rule(name, is_shifted, is_masked, ignored)
 
@@ -156,14 +125,14 @@ class Weights:
         counts: Of this replica's microbatches.
         totals: Over all replicas.
         total: What the caller gave in place of the total.
-        matters: Whether there is more than one microbatch to weigh.
+        microbatches: Their number over all replicas.
     """
 
     def __init__(
-        self, counter: Counter, counts: Sequence[Counts], totals: Counts, total: float | None, matters: bool
+        self, counter: Counter, counts: Sequence[Counts], totals: Counts, total: float | None, microbatches: int
     ) -> None:
         self._counter, self._counts, self._totals, self._total = counter, counts, totals, total
-        self._matters = matters or total is not None
+        self._microbatches, self._matters = microbatches, microbatches > 1 or total is not None
         self._rules = [rule for rule in counts[0] if rule in totals] if counts else []
         self._given: dict[int, float] = {}
 
@@ -176,12 +145,9 @@ class Weights:
 
     def weigh(self, number: int, microbatch: Batch, seen: LossObserver | None) -> float:
         if seen is not None:
-            rules = self._counter.followed(self._rules, microbatch, seen)
-            if rules is None:
-                raise ConfigError(f"The loss weighs or ignores its targets in a way that cannot be foreseen. {_REMEDY}")
-            self._rules = self._counter.learned[frozenset(microbatch)] = rules
+            self._learn(number, microbatch, seen)
         if not self._rules or any(self._weight(earlier) != weight for earlier, weight in self._given.items()):
-            raise ConfigError(f"The loss does not count the same items in each microbatch. {_REMEDY}")
+            raise ConfigError(INCONSISTENT)
         self._given[number] = self._weight(number)
         return self._given[number]
 
@@ -190,8 +156,30 @@ class Weights:
         """Whether the loss is a mean over nothing."""
         return self._total is None and bool(self._rules) and not self._totals[self._rules[0]]
 
-    def _weight(self, number: int) -> float:
-        rule = self._rules[0]
+    @property
+    def excess(self) -> float:
+        """How far this replica's weights are from its share of the total. Over all replicas it must be nothing."""
+        if self._total is not None or self.is_empty or self._rules[:1] in ([], [NO_MEAN]):
+            return 0.0
+        return sum(self._given.values()) - len(self._counts) / self._microbatches
+
+    def _learn(self, number: int, microbatch: Batch, seen: LossObserver) -> None:
+        counts = {rule: self._counts[number][rule] for rule in self._rules}
+        first, *others = terms = self._counter.followed(counts, microbatch, seen)
+        if not all(terms):
+            raise ConfigError(f"The loss weighs or ignores its targets in a way that cannot be foreseen. {_REMEDY}")
+        for rules in others:
+            if not any(math.isclose(self._weight(number, first[0]), self._weight(number, rule)) for rule in rules):
+                raise ConfigError(
+                    "The loss adds up means over different items, so no weighing of microbatches gives the batch's "
+                    "loss. Pass microbatches=1 with one replica, or count= to weigh all its terms by one number."
+                )
+        self._rules = list(dict.fromkeys(rule for rules in terms for rule in rules))
+        if not others:  # A loss of several terms is watched in each batch.
+            self._counter.learned[frozenset(microbatch)] = self._rules
+
+    def _weight(self, number: int, rule: Rule | None = None) -> float:
+        rule = rule or self._rules[0]
         if rule == NO_MEAN:
             return 1.0
         count = self._counts[number][rule]
@@ -207,6 +195,26 @@ def add_up(counts: Sequence[Counts]) -> Counts:
 def _repeats(scored: torch.Tensor, targets: torch.Tensor) -> bool:
     """A model that predicts each target in several streams, as ProphetNet does, averages over a multiple of them."""
     return torch.equal(scored, targets.repeat(max(1, len(scored) // max(1, len(targets)))))
+
+
+def _has_shape_of(rule: Rule, microbatch: Batch, mean: Mean) -> bool:
+    """Where a row's first label is ignored anyway, only the ignored labels' places tell of a shift."""
+    targets = microbatch[rule.key].cpu().long()
+    if rule.is_masked and rule.ignored is not None:
+        targets = targets.masked_fill(microbatch["attention_mask"].cpu() == 0, rule.ignored)
+    forms = [targets]
+    if rule.is_shifted and rule.ignored is not None:
+        forms = [targets[:, 1:], torch.cat([targets[:, 1:], torch.full_like(targets[:, :1], rule.ignored)], 1)]
+    return any(torch.equal(form.flatten(), mean.targets) for form in forms)
+
+
+def _is_among(count: float, divisors: Sequence[float]) -> bool:
+    """A divisor is often kept from zero, by a clamp or a small addend."""
+    return any(math.isclose(each, count, abs_tol=1e-3) or (count, each) == (0, 1) for each in divisors)
+
+
+def _is_label(name: str) -> bool:
+    return "label" in name or "target" in name
 
 
 def _is_index(entry: Any) -> bool:

@@ -71,7 +71,32 @@ def generate(runner: Runner, draws: Draws, arguments: Batch) -> Any:
         )
     model.forward = forward
     model._supports_mm_encoder_outputs = lambda: False  # Images then go through the stages with the prompt.
-    return model.eval().generate(**arguments)
+    streamer = _Streamer(arguments["streamer"]) if arguments.get("streamer") is not None else None
+    sequences = model.eval().generate(**arguments | {"streamer": streamer})
+    if streamer is not None and streamer.error is not None:
+        raise streamer.error
+    return sequences
+
+
+class _Streamer:
+    """A streamer may be given to one rank alone. If it fails, that rank must still take part until the text ends."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer = streamer
+        self.error: Exception | None = None
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self._call("put", tokens)
+
+    def end(self) -> None:
+        self._call("end")
+
+    def _call(self, method: str, *args: Any) -> None:
+        try:
+            if self.error is None:
+                getattr(self._streamer, method)(*args)
+        except Exception as error:
+            self.error = error
 
 
 def _check_options(model: Any, arguments: Batch) -> None:

@@ -67,6 +67,8 @@ class Links:
         self._sending: dict[int, list[tuple[Any, torch.Tensor]]] = {}
         self._arrived: dict[Hashable, Message] = {}
         self._inbox: queue.SimpleQueue[tuple[Hashable, Message] | BaseException] = queue.SimpleQueue()
+        peers = range(ranks.pp_degree) if ranks.device.type != "cpu" else ()
+        self._streams = {peer: torch.Stream(ranks.device) for peer in peers}
         # A communicator takes calls from one thread at a time.
         self._upward, self._downward = (ranks.upward, threading.Lock()), (ranks.downward, threading.Lock())
 
@@ -119,6 +121,9 @@ class Links:
             if isinstance(arrival, BaseException):
                 raise arrival
             self._arrived[arrival[0]] = arrival[1]
+            for tensor in arrival[1].tensors:
+                if tensor is not None and not tensor.is_cpu:  # Its memory belongs to the listener's stream.
+                    _local(tensor).record_stream(torch.accelerator.current_stream())
         return self._arrived.pop(key)
 
     def read(self, peer: int, timeout: timedelta | None = None) -> tuple[Hashable, Message]:
@@ -166,10 +171,16 @@ class Links:
 
     def _listen(self, peer: int, count: int) -> None:
         try:
-            if self._ranks.device.type != "cpu":
+            # On the computing stream, a receive would hold up this rank's own send, which its sender may wait for.
+            stream = self._streams.get(peer)
+            if stream is not None:
                 torch.accelerator.set_device_index(self._ranks.device.index)
+                torch.accelerator.set_stream(stream)
             for _ in range(count):
-                self._inbox.put(self.read(peer, _FOREVER))  # Time counts only while ``receive`` waits.
+                arrival = self.read(peer, _FOREVER)  # Time counts only while ``receive`` waits.
+                if stream is not None:
+                    stream.synchronize()
+                self._inbox.put(arrival)
         except BaseException as error:
             self._inbox.put(error)
 

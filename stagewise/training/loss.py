@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from stagewise.errors import ConfigError
-from stagewise.training.counting import Weights
+from stagewise.training.counting import INCONSISTENT, Weights
 from stagewise.training.links import Message
 from stagewise.training.microbatches import Batch
 from stagewise.training.randomness import Draws
@@ -18,7 +18,7 @@ LossFunction = Callable[[Any, Batch], torch.Tensor]
 
 
 class BatchLoss:
-    """``forward`` is what the schedule runs. On the last stage it goes on to the loss, and adds that to ``value``."""
+    """``forward`` is what the schedule runs. On the last stage it goes on to the loss, which adds to ``total``."""
 
     def __init__(
         self,
@@ -31,13 +31,18 @@ class BatchLoss:
         self._runner, self._microbatches, self._weights = runner, microbatches, weights
         self._draws, self._function = draws, function
         self._shares: list[torch.Tensor] = []
+        self._has_gradient = False
 
-    @property
-    def value(self) -> float:
-        """This rank's share. As in the unsplit model, a mean over no item at all is NaN."""
-        if self._runner.ranks.tp_rank:
-            return 0.0
-        return torch.nan if self._weights.is_empty else float(sum(self._shares))
+    def total(self) -> torch.Tensor:
+        """The batch's loss, on every rank. As in the unsplit model, a mean over no item at all is NaN."""
+        ranks, weights = self._runner.ranks, self._weights
+        own = [torch.nan if weights.is_empty else float(sum(self._shares)), weights.excess, self._has_gradient]
+        loss, excess, has_gradient = ranks.sum([0.0] * len(own) if ranks.tp_rank else own)
+        if abs(excess) > 1e-6:  # The replicas saw different batches, and took the loss for different ones.
+            raise ConfigError(INCONSISTENT)
+        if torch.is_grad_enabled() and not has_gradient:
+            raise ConfigError("The loss depends on no weight that trains. Unfreeze some, or call evaluate().")
+        return torch.tensor(loss, dtype=torch.float32, device=ranks.device)
 
     def forward(self, stage: int, number: int, received: Message) -> Message:
         runner, stages = self._runner, self._runner.stages
@@ -48,13 +53,13 @@ class BatchLoss:
             if not is_last:
                 return output
             loss = _loss_in(output) if self._function is None else _checked(self._function(output, microbatch))
-        if torch.is_grad_enabled() and not loss.requires_grad:
-            raise ConfigError("The loss depends on no weight that trains. Unfreeze some, or call evaluate().")
         weight = self._weights.weigh(number, self._microbatches[number], observer)
         if weight:  # Otherwise the loss is a mean over nothing.
             whole = loss.detach().full_tensor() if isinstance(loss, DTensor) else loss.detach()  # type: ignore[attr-defined]
             self._shares.append(whole.double() * weight)
-        return Message(tensors=[loss * weight] if weight or runner.replicas.is_in_lockstep else [])
+        self._has_gradient |= loss.requires_grad
+        is_needed = loss.requires_grad and (weight or runner.replicas.is_in_lockstep)
+        return Message(tensors=[loss * weight] if is_needed else [])
 
 
 def _loss_in(output: Any) -> torch.Tensor:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import nn
 
 from stagewise.errors import ConfigError
 from stagewise.pipeline.autoforward.placeholder import PLAIN, tensors_in
@@ -16,8 +17,9 @@ logger = logging.getLogger("stagewise")
 
 Batch = dict[str, Any]
 
-# In transformers these follow the positions or the packed sequences, whatever their length happens to equal.
+# These follow the positions, the packed sequences or the classes, whatever their length happens to equal.
 _NOT_BY_ROW = ("cache_position", "logits_to_keep", "cu_seq_lens_q", "cu_seq_lens_k")
+_BY_CLASS = ("pos_weight", "class_weight", "class_weights")
 _ONE_FOR_EACH_ROW = ("label", "target", "weight", "_positions", "length")
 
 
@@ -37,7 +39,13 @@ def main_input(batch: Mapping[str, Any], first_argument: str | None) -> torch.Te
     )
 
 
-def cut(batch: Batch, count: int, first_argument: str | None, config: Any) -> list[Batch]:
+def has_time_first(model: nn.Module) -> bool:
+    """torch's attention and recurrent layers take that by default. transformers' models never expose it."""
+    layers = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention | nn.RNNBase))
+    return not hasattr(model, "save_pretrained") and not all(layer.batch_first for layer in layers)
+
+
+def cut(batch: Batch, count: int, first_argument: str | None, config: Any, time_first: bool = False) -> list[Batch]:
     """At most ``count`` microbatches of nearly equal size. A batch that cannot be cut safely is one microbatch."""
     main = main_input(batch, first_argument)
     rows = len(main)
@@ -48,6 +56,8 @@ def cut(batch: Batch, count: int, first_argument: str | None, config: Any) -> li
     ends = [-(-rows * number // count) for number in range(count + 1)]
     groups = [range(start, stop) for start, stop in pairwise(ends)]
     try:
+        if time_first:
+            raise _Uncuttable("the model has layers with batch_first=False, so its rows may not be the first dimension")
         _check_answers(batch, main)
         media = media_of_rows(batch, config)
         if media is None:
@@ -83,7 +93,7 @@ def _rows_of(name: str, entry: Any, main: torch.Tensor, rows: range) -> Any:
     if isinstance(entry, PLAIN):
         return entry
     if isinstance(entry, torch.Tensor):
-        if entry.ndim == 0 or name in _NOT_BY_ROW:
+        if entry.ndim == 0 or name in _NOT_BY_ROW or (name in _BY_CLASS and entry.ndim == 1):
             return entry
         if name == "position_ids" and entry.ndim == 3 and entry.shape[1] == len(main):  # One plane for each axis.
             return entry[:, rows.start : rows.stop]

@@ -12,7 +12,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from stagewise.checkpoint.collectives import lost_contact_as_error
 from stagewise.checkpoint.storage import PathLike
 from stagewise.errors import ConfigError, LayoutError, LostRankError
 from stagewise.names import summarize_names
@@ -27,7 +26,7 @@ from stagewise.training.counting import Counter, Weights, add_up
 from stagewise.training.generation import generate
 from stagewise.training.links import Links
 from stagewise.training.loss import BatchLoss, LossFunction
-from stagewise.training.microbatches import Batch, cut, main_input
+from stagewise.training.microbatches import Batch, cut, has_time_first, main_input
 from stagewise.training.proof import Prover, is_swept
 from stagewise.training.randomness import Draws, advance_generator, seed_from_generator
 from stagewise.training.ranks import Ranks
@@ -106,7 +105,7 @@ class Pipeline:
         self._most_microbatches = microbatches or (_MICROBATCHES_A_RANK * ranks.pp_degree if ranks.pp_degree > 1 else 1)
         self._check_same_on_all_ranks()
         self._loss, self._counter = loss, Counter(model, stages.convention.input_name, count)
-        self._config = getattr(model, "config", None)
+        self._config, self._has_time_first = getattr(model, "config", None), has_time_first(model)
         self._links = Links(ranks)
         self._last_rank = self.layout.stages[-1].rank
 
@@ -192,7 +191,7 @@ class Pipeline:
             with self._replicas.gathered(reduces=False):
                 self._prover.prove([batch], replicas, draws)
                 output = self._runner.output(batch, draws)
-            self._conclude(0.0, draws)
+            self._move_on(draws)
             return self._links.share(output, self._last_rank)
 
     def generate(self, inputs: torch.Tensor | None = None, **arguments: Any) -> Any:
@@ -267,14 +266,15 @@ class Pipeline:
                 "sharded need the same number of microbatches."
             )
         totals = add_up([replica.counts for replica in replicas if replica.counts])
-        weights = Weights(self._counter, counts, totals, total, matters=sum(sizes) > 1)
+        weights = Weights(self._counter, counts, totals, total, sum(sizes))
         draws = Draws(replicas[self.dp_rank].seed, self.device)
         loss = BatchLoss(self._runner, microbatches, weights, draws, self._loss)
         with self._summing_ties(trains), self._replicas.gathered(reduces=trains):
             self._prover.prove(microbatches, replicas, draws)
             self._runner.run(loss.forward, len(microbatches), with_backward=trains)
         self._pass_back(tracked if trains else [])
-        return self._conclude(loss.value, draws)
+        self._move_on(draws)
+        return loss.total()
 
     def _check(self, batch: Batch, has_loss: bool) -> None:
         self._check_loaded()
@@ -288,7 +288,7 @@ class Pipeline:
         if self._replicas.is_in_lockstep and self.dp_degree > 1 and count > 1:
             count = max(1, -self._ranks.world.max(-min(count, len(main_input(batches[0], first)))))
         with self._ranks.world.all_or_none("cutting the batch"):
-            return cut(batches[0], count, first, self._config)
+            return cut(batches[0], count, first, self._config, self._has_time_first)
 
     @contextlib.contextmanager
     def _inferring(self) -> Iterator[None]:
@@ -322,14 +322,9 @@ class Pipeline:
             gradients.append(gradient.to(original.device))
         torch.autograd.backward([original for original, _ in tracked], gradients)
 
-    def _conclude(self, loss: float, draws: Draws) -> torch.Tensor:
-        sums = torch.tensor([loss, draws.has_drawn], dtype=torch.float64, device="cpu")
-        if self._ranks.world.size > 1:
-            with lost_contact_as_error(self._ranks.world):
-                dist.all_reduce(sums, group=self._ranks.world.group)
-        if sums[1]:
+    def _move_on(self, draws: Draws) -> None:
+        if self._ranks.world.max(draws.has_drawn):
             advance_generator()
-        return sums[0].to(self.device, torch.float32)
 
     @property
     def _mode(self) -> str:

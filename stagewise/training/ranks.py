@@ -3,13 +3,14 @@
 import atexit
 import os
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint.collectives import Collectives, lost_contact_as_error
 from stagewise.errors import ConfigError
 
 _DATA_DIMENSIONS = ("dp", "fsdp", "cp")
@@ -50,6 +51,14 @@ class Ranks:
         if self.mesh is None:
             return []
         return [self.mesh.get_group(name) for name in self.mesh.mesh_dim_names or () if name != "pp"]
+
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        """Over all ranks of the job."""
+        sums = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        if self.world.size > 1:
+            with lost_contact_as_error(self.world):
+                dist.all_reduce(sums, group=self.world.group)
+        return sums.tolist()
 
     def disconnect(self) -> None:
         """Make the ranks that wait for this one fail now."""

@@ -139,7 +139,9 @@ def _arguments_of(forward: Callable[..., Any]) -> Sequence[str] | None:
 def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    # It restores the generators of the devices that it finds among its positional arguments.
+    tensors = [value for value in kwargs.values() if isinstance(value, torch.Tensor)]
+    return checkpoint(lambda *given: forward(*given[: len(args)], **kwargs), *args, *tensors, use_reentrant=False)
 
 
 def _autocast_experts(model: nn.Module, device_type: str) -> None:

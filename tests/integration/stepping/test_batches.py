@@ -264,6 +264,21 @@ def test_a_rank_that_sends_nothing_within_the_jobs_timeout_is_named(ranks):
     assert isinstance(first, LostRankError) and "rank 0 has sent nothing for 1 s" in str(second)
 
 
+def weigh_by_different_rules():
+    def loss(output, batch):
+        labels = batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)
+        return torch.nn.functional.cross_entropy(output.logits.transpose(1, 2), labels)
+
+    pipe = Pipeline(tiny(), 1, loss=loss)
+    batch = padded([6, 6 - 4 * pipe.dp_rank])
+    with pytest.raises(ConfigError, match="Pass count="):
+        pipe.forward_backward(**batch | {"labels": batch["input_ids"]})
+
+
+def test_replicas_that_would_count_differently_are_refused(ranks):
+    ranks(2).run(weigh_by_different_rules)
+
+
 def call_differently():
     pipe = Pipeline(tiny())
     with pytest.raises(ConfigError, match="Make the same calls"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from stagewise import ConfigError, Pipeline
+from stagewise import ConfigError, Pipeline, StagewiseError
 from tests.integration.stepping.oracle import padded, tiny, with_oracle
 
 SLIDING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -54,3 +54,13 @@ def tokens_that_a_layer_reads():
 
 def test_each_stage_keeps_its_layers_cache_and_beam_search_is_refused(ranks):
     assert ranks(2).run(tokens_that_a_layer_reads) == [[6, 1, 1, 1]] * 2
+
+
+def stream_on_one_rank():
+    streamer = {} if torch.distributed.get_rank() else {"streamer": transformers.TextStreamer(None)}
+    with pytest.raises(StagewiseError, match="batch size 1"):
+        Pipeline(tiny()).generate(padded([6, 6])["input_ids"], max_new_tokens=3, **streamer)
+
+
+def test_an_error_in_one_ranks_streamer_is_raised_on_all(ranks):
+    ranks(2).run(stream_on_one_rank, timeout=60)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from stagewise import ConfigError, Pipeline
 from stagewise.training.microbatches import cut
@@ -41,6 +41,80 @@ def assert_alike(loss, batch, **options):
 def test_a_loss_of_ones_own_is_weighed_by_what_it_scores(loss, ignored):
     batch = {"tokens": tokens(4, 7), "targets": targets(ignored)}
     assert_alike(lambda output, batch: loss(output, batch, ignore_index=ignored), batch)
+
+
+def masked_by_hand(output, batch):
+    mask = batch["attention_mask"][:, 1:]
+    each = cross_entropy(output[:, :-1].transpose(1, 2), batch["tokens"][:, 1:], reduction="none")
+    return (each * mask).sum() / mask.sum()
+
+
+def a_mean_of_each_rows_mean(output, batch):
+    each = cross_entropy(output.transpose(1, 2), batch["tokens"], reduction="none") * batch["attention_mask"]
+    return (each.sum(1) / batch["attention_mask"].sum(1)).mean()
+
+
+def summed_and_divided(output, batch):
+    targets = batch["tokens"].masked_fill(batch["attention_mask"] == 0, VOCAB + 7)
+    total = cross_entropy(output.transpose(1, 2), targets, ignore_index=VOCAB + 7, reduction="sum")
+    return total / (targets != VOCAB + 7).sum()
+
+
+def targets_made_from_the_mask(output, batch):
+    return cross_entropy(output.transpose(1, 2), batch["tokens"].masked_fill(batch["attention_mask"] == 0, -100))
+
+
+def a_masked_regression(output, batch):
+    return (output[..., 0].square() * batch["attention_mask"]).sum() / batch["attention_mask"].sum()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [masked_by_hand, a_mean_of_each_rows_mean, summed_and_divided, targets_made_from_the_mask, a_masked_regression],
+)
+def test_a_loss_that_masks_by_hand_is_weighed_by_what_it_divides_by(loss):
+    mask = (torch.arange(7) < torch.tensor([[7], [7], [2], [4]])).long()
+    assert_alike(loss, {"tokens": tokens(4, 7), "attention_mask": mask})
+
+
+def test_a_sum_of_two_means_over_different_items_is_refused():
+    def loss(output, batch):
+        return same_token(output, batch) + cross_entropy(output[:, 0], batch["classes"])
+
+    with pytest.raises(ConfigError, match="microbatches=1"):
+        assert_alike(loss, {"tokens": tokens(4, 7), "targets": targets(), "classes": torch.tensor([1, 5, 2, 7])})
+
+
+def test_a_weight_for_each_class_is_not_cut_though_there_are_as_many_rows():
+    def loss(output, batch):
+        return binary_cross_entropy_with_logits(output[:, 0, :3], batch["labels"], pos_weight=batch["pos_weight"])
+
+    assert_alike(
+        loss, {"tokens": tokens(3, 7), "labels": 1 - torch.eye(3), "pos_weight": torch.tensor([1.0, 4.0, 9.0])}
+    )
+
+
+def test_a_model_that_has_time_first_is_not_cut_along_it():
+    model, batch = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0), {"src": torch.randn(12, 4, 8)}
+    pipe = Pipeline(copy.deepcopy(model), microbatches=3, loss=lambda output, batch: output[..., 0].square().mean())
+    pipe.forward_backward(**batch)
+    model(**batch)[..., 0].square().mean().backward()
+    assert_same_gradients(pipe, model)
+
+
+def test_a_microbatch_that_reaches_no_trained_weight_still_counts():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if x.any() else x + 1
+
+    model, rows = Model(2, 2), torch.tensor([[1.0, 2.0], [0.0, 0.0]])
+    pipe = Pipeline(copy.deepcopy(model), microbatches=2, loss=lambda output, batch: output.square().mean())
+    expected = sum(model(row).square().mean() for row in rows) / 2
+    expected.backward()
+    assert_close(pipe.forward_backward(x=rows), expected.detach())
+    assert_same_gradients(pipe, model)
+    with pytest.raises(ConfigError, match="no weight that trains"):
+        pipe.forward_backward(x=rows[1:])
 
 
 def test_class_weights_are_refused_until_the_count_is_given():
