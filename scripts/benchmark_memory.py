@@ -20,9 +20,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
-from torchtitan.train import Trainer
 
 from torchtitan.stagewise.parallel.estimate import estimate_job
+from torchtitan.stagewise.trainer import StagewiseTrainer
 
 ROOT = Path(__file__).resolve().parents[1]
 CONFIG = ROOT / "train_configs" / "debug_model.toml"
@@ -66,14 +66,14 @@ def register_small_model() -> None:
 
 def record_peaks() -> None:
     """Make each rank write its peak to ``peak-<rank>``."""
-    construct, train = Trainer.__init__, Trainer.train
+    construct, train = StagewiseTrainer.__init__, StagewiseTrainer.train
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
 
-    def construct_profiled(trainer: Trainer, *arguments: Any) -> None:
+    def construct_profiled(trainer: StagewiseTrainer, *arguments: Any) -> None:
         profiler.start()
         construct(trainer, *arguments)
 
-    def train_and_write(trainer: Trainer) -> None:
+    def train_and_write(trainer: StagewiseTrainer) -> None:
         train(trainer)
         profiler.stop()
         live = peak = 0
@@ -83,7 +83,7 @@ def record_peaks() -> None:
                 peak = max(peak, live)
         Path(f"peak-{dist.get_rank()}").write_text(str(peak))
 
-    Trainer.__init__, Trainer.train = construct_profiled, train_and_write
+    StagewiseTrainer.__init__, StagewiseTrainer.train = construct_profiled, train_and_write
 
 
 def main() -> int:

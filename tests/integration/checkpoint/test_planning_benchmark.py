@@ -1,6 +1,8 @@
 import math
 from pathlib import Path
 
+import pytest
+
 from scripts.planning_benchmark.job import LAYERS, llama_layout
 from tests import fork_server
 
@@ -11,6 +13,7 @@ def test_the_synthetic_model_has_405_billion_parameters():
     assert sum(map(math.prod, llama_layout(LAYERS, 8).shapes.values())) == 405_853_388_800
 
 
+@pytest.mark.nightly
 def test_both_sides_write_the_same_shards_and_the_manifest_does_not_grow_with_them():
     options = "--ranks", "128", "256", "--stock-up-to", "128", "--no-pp", "128", "--layers", "6"
     table = fork_server.run(BENCHMARK, *options, check=True).stdout.splitlines()

@@ -27,6 +27,7 @@ def loss_of(model, batch):
     ).item()
 
 
+@pytest.mark.nightly
 def test_it_is_imported_trained_on_two_stages_resumed_on_three_and_exported(tmp_path, record_property):
     stagewise("import", MODEL, tmp_path / "imported")
     start = f"--checkpoint.initial_load_in_hf false --checkpoint.initial_load_path {tmp_path / 'imported'}"

@@ -149,6 +149,7 @@ def usage_over_background_saves(folder):
     return usage[100:]  # Resident memory takes about as many saves to settle, a few MB above its start.
 
 
+@pytest.mark.nightly
 def test_memory_is_flat_over_100_background_saves(job, tmp_path):
     allocator_slack = 8 << 20  # Keeping each save's snapshot would take 300 MiB.
     for rank, usage in enumerate(job(2).run(usage_over_background_saves, tmp_path)):

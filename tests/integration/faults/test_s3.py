@@ -128,6 +128,7 @@ def signal_the_server_in_a_save(url, server, number, read_timeout):
         run.save(checkpointer, 2)
 
 
+@pytest.mark.nightly
 def test_a_server_that_freezes_or_dies_in_a_save_is_an_error_on_every_rank(job, tmp_path):
     with running_server(tmp_path) as server, environment_set(server.environment):
         s3, pid = Prefix(server, "run"), server.process.pid

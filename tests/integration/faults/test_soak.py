@@ -23,6 +23,7 @@ def soak(tmp_path, program, *arguments):
     return done.returncode, [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.nightly
 def test_random_kills_lose_no_reported_step(tmp_path):
     status, rows = soak(tmp_path, ["scripts/soak.py"], "--kills", "6")
     assert status == 0
@@ -31,12 +32,14 @@ def test_random_kills_lose_no_reported_step(tmp_path):
     assert [row["kills"] for row in rows if row["saver"] == "dcp"] == [6, 6]
 
 
+@pytest.mark.nightly
 def test_the_soak_notices_a_saver_that_loses_steps(tmp_path):
     arguments = "--kills", "4", "--savers", "stagewise", "--targets", "new"
     status, (row,) = soak(tmp_path, ["-c", FORGETFUL], *arguments)
     assert status == 1 and row["lost"] > 0
 
 
+@pytest.mark.nightly
 def test_random_kills_and_harmed_nodes_lose_at_most_two_snapshots():
     done = fork_server.run("scripts/soak_snapshots.py", "--kills", "8", cwd=ROOT)
     counts = json.loads(done.stdout.splitlines()[-1])

@@ -15,7 +15,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def small_stand_in(source):
     """A folder of the same name wins over the Hub. The real model's steps take 1.6 GB each."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
-    model = make_source(source, **LLAMA | {"vocab_size": len(tokenizer)}).train()
+    model = make_source(source, **LLAMA | {"vocab_size": len(tokenizer), "num_hidden_layers": 3}).train()
     tokenizer.save_pretrained(source)
     return model, tokenizer
 

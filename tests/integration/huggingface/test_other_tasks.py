@@ -18,6 +18,7 @@ from tests.integration.huggingface.models import assert_identical, built, state_
         ("openai/whisper-tiny", transformers.AutoModelForSpeechSeq2Seq, {}),
     ],
 )
+@pytest.mark.nightly
 def test_a_model_is_exported_with_its_tokenizer_or_processor(tmp_path, name, model_class, values):
     parts, layout = built(name, 2, model_class=model_class, **values)
     torch.manual_seed(torch.initial_seed())

@@ -112,6 +112,6 @@ def test_state_that_layers_share_crosses_between_ranks_and_its_gradient_comes_ba
     assert_close(ranks(2).run(train_both_ways, "sharing", schedule, 2))
 
 
-@pytest.mark.parametrize("name", ["llama", "distilgpt2"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("distilgpt2", marks=pytest.mark.nightly)])
 def test_three_steps_match_and_stock_dcp_loads_the_result_into_the_unsplit_model(ranks, name, tmp_path):
     assert_close(ranks(2).run(train_both_ways, name, "Schedule1F1B", 3, tmp_path / "checkpoint", timeout=300))

@@ -3,15 +3,16 @@
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torchtitan.train import Trainer
 
 import tests.integration.training.small_models  # noqa: F401 (A job has only one custom import.)
 from torchtitan.stagewise.trainer import StagewiseTrainer
 
-_train_step = StagewiseTrainer.train_step
+_STEPS = {kind: kind.train_step for kind in (Trainer, StagewiseTrainer)}
 
 
 def _record_then_step(trainer, batches):
-    StagewiseTrainer.train_step = _train_step
+    step = type(trainer).train_step = _STEPS[type(trainer)]
     live = {}
     for part, optimizer in zip(trainer.model_parts, trainer.optimizers, strict=True):
         live |= part.state_dict()
@@ -24,7 +25,7 @@ def _record_then_step(trainer, batches):
         for name, value in live.items()
     }
     torch.save(whole, f"live-{trainer.step - 1}-{dist.get_rank()}.pt")
-    return _train_step(trainer, batches)
+    return step(trainer, batches)
 
 
-StagewiseTrainer.train_step = _record_then_step
+Trainer.train_step = StagewiseTrainer.train_step = _record_then_step

@@ -101,6 +101,7 @@ def test_a_job_in_the_spelling_of_2024_trains_on_two_stages_and_resumes(tmp_path
     assert jobs.read_checkpoint(jobs.step_folder(tmp_path, 3))["train_state.ntokens_seen"] == 3 * 2 * 32
 
 
+@pytest.mark.nightly
 def test_a_job_saves_resumes_and_retires_steps_in_an_object_store(s3, tmp_path, eight_steps):
     flags = f"--checkpoint.folder {s3.url} --checkpoint.keep_latest_k 1 --checkpoint.async_mode async"
     jobs.train(tmp_path, f"{flags} --training.steps 2")

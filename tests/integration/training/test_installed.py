@@ -3,6 +3,8 @@ import subprocess
 import sys
 import sysconfig
 
+import pytest
+
 from tests.integration.training import jobs
 
 
@@ -12,6 +14,7 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.nightly
 def test_the_wheel_runs_the_default_job_with_no_file_from_the_repo(tmp_path):
     source = tmp_path / "source"
     for folder in ("stagewise", "torchtitan", "train_configs"):

@@ -6,6 +6,7 @@ import socket
 import time
 
 import psutil
+import pytest
 
 from tests.integration.training import jobs
 
@@ -88,6 +89,7 @@ def test_a_job_saves_by_the_clock_keeps_a_second_job_out_and_leaves_no_process_a
     assert_gone(ranks)
 
 
+@pytest.mark.nightly
 def test_a_run_killed_five_times_at_random_ends_bit_identical(tmp_path):
     chance = random.Random(0)
     for victim in ("rank 0", "rank 1", "launcher", "all", "rank 0"):

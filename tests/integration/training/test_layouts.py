@@ -8,6 +8,7 @@ def suite(tmp_path_factory):
     return Suite(tmp_path_factory.mktemp("layouts"))
 
 
+@pytest.mark.nightly
 def test_a_run_handed_through_nine_layouts_follows_one_process(suite):
     suite.check_chain()
 

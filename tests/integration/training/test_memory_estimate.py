@@ -1,9 +1,12 @@
 import re
 
+import pytest
+
 from tests import fork_server
 from tests.integration.training.jobs import ROOT
 
 
+@pytest.mark.nightly
 def test_each_ranks_estimated_peak_is_within_15_percent_of_what_the_job_allocates():
     done = fork_server.run(
         ROOT / "scripts/benchmark_memory.py", "--parallelism.pipeline_parallel_schedule", "LoopedBFS"
