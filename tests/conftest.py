@@ -18,9 +18,17 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    """`ranks(2).run(function, *args)` calls `function` on two live gloo ranks."""
+def rank_pools():
     pools = {}
-    yield lambda world_size: pools.setdefault(world_size, RankPool(world_size))
+    yield pools
     for pool in pools.values():
         pool.close()
+
+
+@pytest.fixture(scope="module")
+def ranks(rank_pools):
+    """`ranks(2).run(function, *args)` calls `function` on two live gloo ranks."""
+    yield lambda world_size: rank_pools.setdefault(world_size, RankPool(world_size))
+    for pool in rank_pools.values():
+        if pool.threads() > 30:  # Each process group that a test left has a thread that polls, and slows later tests.
+            pool.close()

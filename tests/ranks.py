@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import tempfile
 import time
 import traceback
@@ -86,6 +87,11 @@ class RankPool:
         if any(isinstance(result, RankDied) for result in results):
             self.close()
         return results
+
+    def threads(self):
+        """How many the first rank runs."""
+        is_alive = self.processes and self.processes[0].is_alive()
+        return len(os.listdir(f"/proc/{self.processes[0].pid}/task")) if is_alive else 0
 
     def close(self):
         for process in self.processes:
