@@ -82,7 +82,8 @@ class Counter:
         if terms:
             return terms
         dividing = [rule for rule in counts if rule != NO_MEAN and _is_among(counts[rule], seen.divisors)]
-        return [dividing if dividing or seen.averages_by_hand else list(counts)[:1]]
+        possible = [rule for rule in counts if rule.key not in seen.unread]
+        return [dividing if dividing or seen.averages_by_hand else possible[:1]]
 
     def _scoring(self, rules: Sequence[Rule], microbatch: Batch, mean: Mean) -> list[Rule]:
         scored = mean.targets[mean.targets != mean.ignored]

@@ -52,7 +52,12 @@ class BatchLoss:
             output = stages.call(stage, stages.keywords(microbatch), received)
             if not is_last:
                 return output
-            loss = _loss_in(output) if self._function is None else _checked(self._function(output, microbatch))
+            if self._function is None:
+                loss = _loss_in(output)
+            elif observer is None:
+                loss = _checked(self._function(output, microbatch))
+            else:
+                loss = _checked(observer.apply(self._function, output, microbatch))
         weight = self._weights.weigh(number, self._microbatches[number], observer)
         if weight:  # Otherwise the loss is a mean over nothing.
             whole = loss.detach().full_tensor() if isinstance(loss, DTensor) else loss.detach()  # type: ignore[attr-defined]

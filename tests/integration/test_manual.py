@@ -34,6 +34,7 @@ def follow(page, folder):
     return done.stdout
 
 
+@pytest.mark.nightly
 def test_the_readme_trains_resumes_and_exports_and_the_commands_page_works_on_that_run(tmp_path, monkeypatch):
     # A folder of the same name wins over the Hub. The real model's steps take 1.6 GB each.
     source, tokenizer = small_stand_in(tmp_path / SMOLLM2)

@@ -264,15 +264,40 @@ def test_a_rank_that_sends_nothing_within_the_jobs_timeout_is_named(ranks):
     assert isinstance(first, LostRankError) and "rank 0 has sent nothing for 1 s" in str(second)
 
 
+def leave_the_models_loss_unused(name):
+    def by_rows(output, batch):
+        return output.logits.square().mean()
+
+    def unshifted(output, batch):
+        return torch.nn.functional.cross_entropy(output.logits.transpose(1, 2), batch["labels"])
+
+    def scaled(output, batch):
+        return 2 * output.loss
+
+    loss = {"by rows": by_rows, "unshifted": unshifted, "scaled": scaled, "as it is": lambda out, _: out.loss}[name]
+    pipe, model = with_oracle(tiny(), 2, loss=loss, microbatches=2)
+    batch = padded([12, 12, 3, 4])
+    expected = loss(model(**batch, use_cache=False), batch)
+    expected.backward()
+    assert_close(pipe.forward_backward(**batch), expected.detach())
+    assert_same_gradients(pipe, model)
+
+
+@pytest.mark.parametrize("name", ["by rows", "unshifted", "scaled", "as it is"])
+def test_the_models_own_loss_decides_the_weights_only_if_the_loss_function_uses_it(ranks, name):
+    ranks(2).run(leave_the_models_loss_unused, name)
+
+
 def weigh_by_different_rules():
     def loss(output, batch):
-        labels = batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)
-        return torch.nn.functional.cross_entropy(output.logits.transpose(1, 2), labels)
+        targets = batch["targets"].masked_fill(batch["attention_mask"] == 0, -100)
+        return torch.nn.functional.cross_entropy(output.logits.transpose(1, 2), targets)
 
     pipe = Pipeline(tiny(), 1, loss=loss)
     batch = padded([6, 6 - 4 * pipe.dp_rank])
+    del batch["labels"]
     with pytest.raises(ConfigError, match="Pass count="):
-        pipe.forward_backward(**batch | {"labels": batch["input_ids"]})
+        pipe.forward_backward(**batch, targets=batch["input_ids"])
 
 
 def test_replicas_that_would_count_differently_are_refused(ranks):

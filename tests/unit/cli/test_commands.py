@@ -87,6 +87,7 @@ def test_the_order_is_asked_for_on_a_terminal_only(run, tmp_path, monkeypatch):
     torch.testing.assert_close(stock_read(tmp_path / "out"), dict(model.state_dict()), rtol=0, atol=0)
 
 
+@pytest.mark.nightly
 def test_plan_sizes_llama_405b_from_flags(run):
     result = run("plan", CONFIGS / "llama3_70b.toml", "--model.flavor", "405B", "--ranks", 512, "--json")
     plan, published = json.loads(result.out), 405_853_388_800

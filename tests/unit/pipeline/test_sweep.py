@@ -30,7 +30,7 @@ def test_the_sweep_notices_a_buffer_that_is_slightly_off(monkeypatch):
 
 
 def test_the_sweep_notices_microbatches_that_all_weigh_the_same(monkeypatch):
-    monkeypatch.setattr(Weights, "weigh", lambda *_: 1 / 3)
+    monkeypatch.setattr(Weights, "_weight", lambda *_: 1 / 3)
     assert check("causal-lm", "llama").outcome == "wrong"
 
 

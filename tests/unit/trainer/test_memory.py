@@ -30,6 +30,7 @@ def test_transformers_llama_3_8b_fits_two_gpus(tmp_path):
         assert rank.total_bytes + 2 * GIB < rank.peak_bytes <= 72 * GIB
 
 
+@pytest.mark.nightly
 def test_llama_3_70b_fits_four_gpus_with_lora(tmp_path):
     sizes = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
