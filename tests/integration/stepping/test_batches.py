@@ -350,6 +350,7 @@ def growth_over_random_shapes(steps):
     return [after - before for before, after in zip(*sizes, strict=True)]
 
 
+@pytest.mark.nightly
 def test_memory_is_flat_over_200_steps_of_random_shapes(ranks):
     growth = ranks(2).run(growth_over_random_shapes, 200)
     assert all(tensors == 0 and resident < 4 * 2**20 for tensors, resident in growth), growth
