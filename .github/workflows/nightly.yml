@@ -44,7 +44,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
-      - run: .venv/bin/python scripts/soak.py --kills 200 | tee -a "$GITHUB_STEP_SUMMARY"
+      - run: .venv/bin/python scripts/nightly/soak.py --kills 200 | tee -a "$GITHUB_STEP_SUMMARY"
 
   lora-on-smollm2:
     runs-on: ubuntu-latest
@@ -60,7 +60,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
-      - run: .venv/bin/python scripts/benchmark_memory.py | tee -a "$GITHUB_STEP_SUMMARY"
+      - run: .venv/bin/python benchmarks/memory.py | tee -a "$GITHUB_STEP_SUMMARY"
 
   random-state:
     runs-on: ubuntu-latest
@@ -68,7 +68,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
-      - run: .venv/bin/python scripts/sweep_state.py --cases 2000 | tee -a "$GITHUB_STEP_SUMMARY"
+      - run: .venv/bin/python scripts/nightly/sweep_state.py --cases 2000 | tee -a "$GITHUB_STEP_SUMMARY"
 
   every-pretrained-model:
     runs-on: ubuntu-latest
@@ -76,7 +76,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
-      - run: .venv/bin/python -m scripts.sweep_pretrained | tee -a "$GITHUB_STEP_SUMMARY"
+      - run: .venv/bin/python -m scripts.nightly.sweep_pretrained | tee -a "$GITHUB_STEP_SUMMARY"
 
   every-model:
     runs-on: ubuntu-latest
@@ -100,7 +100,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
-      - run: .venv/bin/python scripts/soak_snapshots.py --kills 200 | tee -a "$GITHUB_STEP_SUMMARY"
+      - run: .venv/bin/python scripts/nightly/soak_snapshots.py --kills 200 | tee -a "$GITHUB_STEP_SUMMARY"
       - run: .venv/bin/python -m tests.unit.reliability.random_launches --launches 1000 | tee -a "$GITHUB_STEP_SUMMARY"
 
   other-versions:

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from scripts.planning_benchmark.job import LAYERS, llama_layout
+from benchmarks.planning_benchmark.job import LAYERS, llama_layout
 from tests import fork_server
 
-BENCHMARK = Path(__file__).parents[3] / "scripts" / "benchmark_planning.py"
+BENCHMARK = Path(__file__).parents[3] / "benchmarks" / "planning.py"
 
 
 def test_the_synthetic_model_has_405_billion_parameters():

@@ -12,7 +12,7 @@ FORGETFUL = """
 import runpy
 from stagewise.checkpoint.format import commit
 commit.commit = lambda store, contents, index: None
-runpy.run_path("scripts/soak.py", run_name="__main__")
+runpy.run_path("scripts/nightly/soak.py", run_name="__main__")
 """
 
 
@@ -25,7 +25,7 @@ def soak(tmp_path, program, *arguments):
 
 @pytest.mark.nightly
 def test_random_kills_lose_no_reported_step(tmp_path):
-    status, rows = soak(tmp_path, ["scripts/soak.py"], "--kills", "6")
+    status, rows = soak(tmp_path, ["scripts/nightly/soak.py"], "--kills", "6")
     assert status == 0
     assert [row["intact"] for row in rows if row["saver"] == "stagewise"] == [6, 6]
     assert all(row["saves"] for row in rows)
@@ -41,6 +41,6 @@ def test_the_soak_notices_a_saver_that_loses_steps(tmp_path):
 
 @pytest.mark.nightly
 def test_random_kills_and_harmed_nodes_lose_at_most_two_snapshots():
-    done = fork_server.run("scripts/soak_snapshots.py", "--kills", "8", cwd=ROOT)
+    done = fork_server.run("scripts/nightly/soak_snapshots.py", "--kills", "8", cwd=ROOT)
     counts = json.loads(done.stdout.splitlines()[-1])
     assert done.returncode == 0 and counts["kills"] == 8 and counts["resumed from local"], done.stdout

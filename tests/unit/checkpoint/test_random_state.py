@@ -2,7 +2,7 @@
 
 import pytest
 
-from scripts.sweep_state import check_case
+from scripts.nightly.sweep_state import check_case
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -1,7 +1,7 @@
 """Random training loops, saved while they run and then resumed. The oracle is the same loop with no checkpoint.
 
-    python scripts/sweep_state.py --cases 2000
-    python scripts/sweep_state.py --first 417 --cases 1     # one case again
+    python scripts/nightly/sweep_state.py --cases 2000
+    python scripts/nightly/sweep_state.py --first 417 --cases 1     # one case again
 
 A seed decides the layers, the quantized, frozen and tied weights, the optimizers, what the loop keeps in `extra`, when
 it saves, in the foreground or the background, and what it changes behind autograd's back right after each save.

@@ -1,6 +1,6 @@
 """Kill a job of two nodes at random moments, harm its local folders, and check what the next launch resumes.
 
-    python scripts/soak_snapshots.py --kills 200
+    python scripts/nightly/soak_snapshots.py --kills 200
 
 docs/snapshots.md has the protocol. The exit status is 1 after a wrong resume, a failed one, a hang or too large a loss.
 """

@@ -3,7 +3,7 @@
 The first and the last stage have two tiny layers each, at every depth. The table gives the CPU time of a forward
 without gradients: the median of many, on one thread. The last row is a whole, unsplit model of two such layers.
 
-    python scripts/benchmark_autoforward.py [--depths 8 32 128]
+    python benchmarks/autoforward.py [--depths 8 32 128]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The share of wall time that the trainer spends on steps that last, under random kills and with a slow shared store.
 
-    python scripts/benchmark_goodput.py [--seconds 600] [--stock-intervals 20 40 80]
+    python benchmarks/goodput.py [--seconds 600] [--stock-intervals 20 40 80]
 
 Every contender runs the default job for the same time, and is killed at the same seeded moments.
 docs/snapshots.md has the method.
@@ -37,7 +37,7 @@ class Launch(NamedTuple):
 
 def launch(folder: Path, flags: str, until: float) -> Launch:
     """Run the job, and kill all its processes at ``until``."""
-    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT / "scripts")}
+    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT / "benchmarks")}
     command, started = [str(ROOT / "run_llama_train.sh"), *f"{JOB} {flags}".split()], time.monotonic()
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **output) as job:

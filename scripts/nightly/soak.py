@@ -1,6 +1,6 @@
 """Kill a saving loop at random moments, and check after each kill what the next launch resumes.
 
-    python scripts/soak.py --kills 200
+    python scripts/nightly/soak.py --kills 200
 
 Stagewise and stock DCP get the same state, ranks and seeded kills. docs/reliability.md has the protocol.
 The exit status is 1 if Stagewise lost a reported step, failed to load, or loaded a wrong tensor.

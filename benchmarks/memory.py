@@ -1,7 +1,7 @@
 """Compare `stagewise plan`'s peak_bytes with the peak that a real job reaches on the CPU.
 
-    python scripts/benchmark_memory.py                         # a job for each kind of layout
-    python scripts/benchmark_memory.py --training.seq_len 512  # one job, with these flags
+    python benchmarks/memory.py                         # a job for each kind of layout
+    python benchmarks/memory.py --training.seq_len 512  # one job, with these flags
 
 The measured peak is the largest sum of live allocations that torch's profiler records, from the trainer's
 construction to its last step. The job's ranks import this file to take it. The exit status is 1 if an
@@ -28,7 +28,7 @@ ROOT = Path(__file__).resolve().parents[1]
 CONFIG = ROOT / "train_configs" / "debug_model.toml"
 COMMON = (
     "--model.name small --training.steps 2 --training.seq_len 128 --checkpoint.enable false "
-    "--metrics.enable_tensorboard false --experimental.custom_import scripts.benchmark_memory"
+    "--metrics.enable_tensorboard false --experimental.custom_import benchmarks.memory"
 )
 BFLOAT16 = "--training.mixed_precision_param bfloat16"
 NO_PP = "--parallelism.pipeline_parallel_degree 1"

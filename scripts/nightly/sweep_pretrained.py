@@ -4,7 +4,7 @@ Each is built tiny and saved by transformers. load_pretrained must give the stag
 model, and save_pretrained and `stagewise export` must write the source's tensors. With --adapted, the model
 gets three more tokens and LoRA on every linear layer, and its merged export must be the one that peft makes.
 
-    python -m scripts.sweep_pretrained [--adapted] [MODEL_TYPE ...]
+    python -m scripts.nightly.sweep_pretrained [--adapted] [MODEL_TYPE ...]
 
 It exits 1 if a model is wrong, refused or fails. One that transformers does not load back itself is left out.
 """

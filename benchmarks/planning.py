@@ -3,7 +3,7 @@
 The ranks are synthetic, and the code that runs is the product's, beside stock DCP's. Both sides start from all ranks'
 reports in memory, so neither is charged for sending them. Ours include the audit.
 
-    python scripts/benchmark_planning.py [--ranks 1024 2048 4096 8192] [--no-pp 8192]
+    python benchmarks/planning.py [--ranks 1024 2048 4096 8192] [--no-pp 8192]
 """
 
 import argparse

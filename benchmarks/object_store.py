@@ -1,6 +1,6 @@
 """One process saves to and loads from a local S3 server, through a proxy that is as slow as an object store.
 
-    python -m scripts.benchmark_object_store [--megabytes 300 1200]
+    python -m benchmarks.object_store [--megabytes 300 1200]
 
 Put SeaweedFS's `weed` on PATH: moto reads a whole object for each ranged request, and so would be the limit.
 """

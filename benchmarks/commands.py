@@ -1,6 +1,6 @@
 """Measures each command's time and extra memory on a large Llama checkpoint, in our format and in stock DCP's.
 
-    python scripts/benchmark_commands.py [--gigabytes 10] [--folder /tmp]
+    python benchmarks/commands.py [--gigabytes 10] [--folder /tmp]
 
 It needs Linux, and free disk space of three times the size. Extra memory is a command's peak resident set less that
 of the same command on a tiny checkpoint, which has the same imports. It exits 1 if a command exceeds twice the

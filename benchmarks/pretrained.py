@@ -1,6 +1,6 @@
 """load_pretrained and save_pretrained on stages, beside transformers' own in one process: time, and memory per rank.
 
-    torchrun --nproc-per-node 2 scripts/benchmark_pretrained.py --gigabytes 8 --folder /scratch
+    torchrun --nproc-per-node 2 benchmarks/pretrained.py --gigabytes 8 --folder /scratch
 
 The model is a bfloat16 Llama, or with --experts a Mixtral, of Llama-3-8B's width and as many layers as the size allows.
 transformers gets every core, and each rank its share. Exits 1 if a rank needs more memory than its stage, the largest

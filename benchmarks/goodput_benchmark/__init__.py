@@ -1,0 +1,1 @@
+"""The parts of ``benchmarks/goodput.py`` that its jobs import."""
