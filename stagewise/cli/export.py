@@ -63,7 +63,7 @@ def export(
                 unused_folder(out, stored.store)
                 convert = export_pretrained
                 if not has_transformers_names(stored, config):
-                    from torchtitan.stagewise.state.hf_export import export_to_hf as convert
+                    from torchtitan.stagewise.convert.to_hf import export_to_hf as convert
             written = convert(
                 path,
                 out,

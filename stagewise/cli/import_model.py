@@ -23,7 +23,7 @@ def import_model(
       stagewise import ./Meta-Llama-3-8B s3://bucket/llama3-8b
     """
     with errors_as_one_line(as_json), progress_bar("Importing") as progress:
-        from torchtitan.stagewise.state.hf_import import import_from_hf
+        from torchtitan.stagewise.convert.from_hf import import_from_hf
 
         written = import_from_hf(model, out, dtype=torch_dtype(dtype), progress=progress)
     (print_json if as_json else show_written)(written)

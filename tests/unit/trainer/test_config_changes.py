@@ -5,9 +5,9 @@ import pytest
 import transformers
 
 from torchtitan.stagewise.config import JobConfig, load_config
+from torchtitan.stagewise.convert.from_hf import details_of_hf
 from torchtitan.stagewise.models.registry import model_record, resolve_model
 from torchtitan.stagewise.state.config_changes import config_record
-from torchtitan.stagewise.state.hf_import import details_of_hf
 from torchtitan.stagewise.state.mismatches import model_difference
 
 LLAMA_3_1_ROPE = {

@@ -8,8 +8,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from torchtitan.stagewise.config import JobConfig
+from torchtitan.stagewise.convert.assets import tokenizer_details
 from torchtitan.stagewise.data import build_tokenizer, tokenizer_record
-from torchtitan.stagewise.state.hf_assets import tokenizer_details
 from torchtitan.stagewise.state.mismatches import token_difference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

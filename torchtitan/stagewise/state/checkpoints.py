@@ -14,8 +14,8 @@ from stagewise import Checkpointer, ConfigError, KeepBest, LoadReport, SaveSched
 from stagewise.checkpoint import Collectives, DivergenceRecord, Item, collect, resume_job
 from stagewise.huggingface import CONFIG_FILE
 from stagewise.names import printable
+from torchtitan.stagewise.convert.to_hf import export_to_hf
 from torchtitan.stagewise.state.config_changes import config_changes
-from torchtitan.stagewise.state.hf_export import export_to_hf
 from torchtitan.stagewise.state.initial_load import InitialLoad
 from torchtitan.stagewise.state.job_state import JobState, TrainerState
 

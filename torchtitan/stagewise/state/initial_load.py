@@ -7,11 +7,11 @@ from typing import Any
 from stagewise import ConfigError, LoadReport, load
 from stagewise.checkpoint import Collectives
 from stagewise.huggingface import CONFIG_FILE, model_folder, model_folder_on_all_ranks
+from torchtitan.stagewise.convert.assets import tokenizer_details
+from torchtitan.stagewise.convert.from_hf import load_hf_weights
 from torchtitan.stagewise.models.from_hf_config import is_convertible, model_from_hf
 from torchtitan.stagewise.models.registry import PRETRAINED, TRANSFORMERS, model_record
 from torchtitan.stagewise.models.transformers_model import TransformersArgs
-from torchtitan.stagewise.state.hf_assets import tokenizer_details
-from torchtitan.stagewise.state.hf_import import load_hf_weights
 from torchtitan.stagewise.state.job_state import TrainerState
 from torchtitan.stagewise.state.mismatches import mismatch_error, model_difference, token_difference
 

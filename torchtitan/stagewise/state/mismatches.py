@@ -7,8 +7,8 @@ from typing import Any
 
 from stagewise import ConfigError
 from stagewise.names import printable
+from torchtitan.stagewise.convert.assets import tokenizer_details
 from torchtitan.stagewise.data import tokenizer_difference
-from torchtitan.stagewise.state.hf_assets import tokenizer_details
 
 _NOT_COMPARED = frozenset(
     {

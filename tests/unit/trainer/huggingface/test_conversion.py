@@ -16,12 +16,12 @@ from stagewise.tools.verify import verify_checkpoint
 from tests.unit.tools.samples import assert_same, flip_a_bit_of, stock_read, stock_save
 from tests.unit.trainer.data.jobs import word_tokenizer
 from torchtitan.stagewise.config import JobConfig
+from torchtitan.stagewise.convert.assets import tokenizer_details
+from torchtitan.stagewise.convert.from_hf import import_from_hf, load_hf_weights
+from torchtitan.stagewise.convert.to_hf import export_to_hf
 from torchtitan.stagewise.data import build_tokenizer
 from torchtitan.stagewise.models.from_hf_config import model_from_hf
 from torchtitan.stagewise.models.registry import model_from_record, model_record
-from torchtitan.stagewise.state.hf_assets import tokenizer_details
-from torchtitan.stagewise.state.hf_export import export_to_hf
-from torchtitan.stagewise.state.hf_import import import_from_hf, load_hf_weights
 
 TOKENS = torch.arange(48).reshape(2, 24)
 LLAMA3_ROPE = {

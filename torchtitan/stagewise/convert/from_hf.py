@@ -14,11 +14,11 @@ from stagewise.checkpoint import PathLike, Store
 from stagewise.huggingface import CONFIG_FILE, ModelConfig, SafetensorsFolder, Written, local_weights, read_json
 from stagewise.names import printable, summarize_names
 from stagewise.tools import Meter, Progress, Role, build_checkpoint, same_bits, unused_folder
+from torchtitan.stagewise.convert.assets import tokenizer_details
+from torchtitan.stagewise.convert.names import NameMapping
 from torchtitan.stagewise.models.from_hf_config import model_from_hf
 from torchtitan.stagewise.models.hf_repository import fetch_model
 from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record
-from torchtitan.stagewise.state.hf_assets import tokenizer_details
-from torchtitan.stagewise.state.hf_names import NameMapping
 
 _SCALE = "_scale_inv"
 _COMPUTED = "rotary_emb.inv_freq"

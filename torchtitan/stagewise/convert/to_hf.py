@@ -23,12 +23,12 @@ from stagewise.tools import (
     read_tensor,
 )
 from torchtitan.stagewise.config import load_config
+from torchtitan.stagewise.convert.assets import asset_files, find_tokenizer, tokenizer_details
+from torchtitan.stagewise.convert.names import NameMapping
 from torchtitan.stagewise.data import build_tokenizer
 from torchtitan.stagewise.models.from_hf_config import hf_config, model_from_config
 from torchtitan.stagewise.models.hf_repository import config_of
 from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record, resolve_model
-from torchtitan.stagewise.state.hf_assets import asset_files, find_tokenizer, tokenizer_details
-from torchtitan.stagewise.state.hf_names import NameMapping
 
 
 class _Weight(NamedTuple):

@@ -1,0 +1,1 @@
+"""The models of torchtitan, to and from the names and files of Hugging Face."""
