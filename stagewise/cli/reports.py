@@ -7,7 +7,7 @@ from stagewise.cli.terminal import say, text
 from stagewise.names import fold_names, format_bytes, summarize_names
 
 if TYPE_CHECKING:
-    from stagewise.tools.export import Written
+    from stagewise.huggingface.folder_writer import Written
     from stagewise.tools.findings import Finding
 
 

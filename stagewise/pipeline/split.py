@@ -19,10 +19,8 @@ from stagewise.pipeline.emptied_buffers import notice_to_empty
 from stagewise.pipeline.layout import Layout, Stage
 from stagewise.pipeline.ownership import describe
 from stagewise.pipeline.shared_memory import shared_memory
-from stagewise.pipeline.structure import Copier, keep_modules, like
+from stagewise.pipeline.structure import Copier, like
 from stagewise.pipeline.units import children, has_forward, has_state, parents_of
-
-__all__ = ["keep_modules", "split_model"]
 
 _EXPORT = "On every rank, call Pipeline.save_pretrained(folder) or stagewise.save_pretrained(folder, model=parts)"
 _WHOLE_MODEL_METHODS = {

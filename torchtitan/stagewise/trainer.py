@@ -113,7 +113,6 @@ class StagewiseTrainer(Trainer):
         self.steps.forget_losses()
         self._loss = self.steps.forward_backward(batches)
         self._grad_norm = self.pipeline.clip_grad_norm_(self.job_config.training.max_norm)
-        self.checkpointer.maybe_wait_for_staging()
         self.optimizers.step()
         self.lr_schedulers.step()
         if self.metrics_processor.should_log(self.step):

@@ -216,9 +216,6 @@ class Checkpointer:
         snapshots.wait()
         self._tiers.snapshot(snapshots, self._capture(step, partial(self._live.items, extra, per_rank), details, None))
 
-    def wait_for_snapshot(self) -> None:
-        """Return at once: when ``save`` or ``snapshot`` has returned, it no longer reads the live tensors."""
-
     def wait(self) -> SaveReport | None:
         """Block until what is saved in the background is committed, and raise its error if it failed."""
         if self._in_callback() or self._in_child():  # The save is committed, or is the parent's.

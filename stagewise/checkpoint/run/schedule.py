@@ -17,15 +17,12 @@ PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _GO_ON, _SAVE, _STOP = range(3)
 
 
-class _SaveAndStop(NamedTuple):
+class Decision(NamedTuple):
+    """What to do after a step. ``snapshot`` is never set with ``save``, which writes to both tiers."""
+
     save: bool
     stop: bool
-
-
-class Decision(_SaveAndStop):
-    """It unpacks as ``save, stop``. ``snapshot`` is never set with ``save``, which writes to both tiers."""
-
-    snapshot = False
+    snapshot: bool
 
 
 class SaveSchedule:
@@ -84,9 +81,8 @@ class SaveSchedule:
         save = action != _GO_ON or (self._every_steps > 0 and step % self._every_steps == 0)
         if save:
             self._last_save = time.monotonic()
-        decision = Decision(save, stop=action == _STOP)
-        decision.snapshot = not save and self._snapshot_every_steps > 0 and step % self._snapshot_every_steps == 0
-        return decision
+        snapshot = not save and self._snapshot_every_steps > 0 and step % self._snapshot_every_steps == 0
+        return Decision(save, action == _STOP, snapshot)
 
     def close(self) -> None:
         """Put the earlier signal handlers back."""

@@ -10,8 +10,8 @@ from stagewise.checkpoint.format.index import PER_RANK_KEY, Contents, Entry, Rol
 from stagewise.checkpoint.format.key_patterns import layer_lists, matches, split_optimizer_key
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, IncompleteCheckpointError
+from stagewise.huggingface.folder_writer import Written
 from stagewise.names import natural_key, printable, split_at_layer, summarize_names
-from stagewise.tools.export import Written
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.repair import stage_order

@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import stagewise
 from stagewise import LayoutError, TiedWeights, plan_stages, split_model
 from stagewise.pipeline.planning import stage_units
-from stagewise.pipeline.split import keep_modules
+from stagewise.pipeline.structure import keep_modules
 from stagewise.pipeline.wrappers import canonical_names
 from tests.unit.pipeline.models import Plain, all_parts, tokens
 

@@ -21,10 +21,10 @@ def test_saves_come_by_steps_and_by_the_time_since_the_last_one(monkeypatch):
 def test_a_signal_means_save_and_stop_until_the_schedule_is_closed(number):
     before = signal.getsignal(number)
     with SaveSchedule() as schedule:
-        assert schedule.decide(1) == (False, False)
+        assert schedule.decide(1) == (False, False, False)
         signal.raise_signal(number)
         signal.raise_signal(number)
-        assert schedule.decide(2) == (True, True)
+        assert schedule.decide(2) == (True, True, False)
     assert signal.getsignal(number) == before
 
 

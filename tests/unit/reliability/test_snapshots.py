@@ -184,11 +184,11 @@ def test_wrong_use_is_refused(job):
         SaveSchedule(snapshot_every_steps=-1)
 
 
-def test_a_decision_names_snapshots_and_still_unpacks_in_two():
+def test_a_decision_names_snapshots():
     with SaveSchedule(4, 0.0, (), snapshot_every_steps=2) as schedule:
         decisions = [schedule.decide(step) for step in range(1, 7)]
         assert [(decision.save, decision.snapshot) for decision in decisions[:4]] == [(0, 0), (0, 1), (0, 0), (1, 0)]
-        assert decisions[5] == (False, False) and decisions[5].snapshot
+        assert decisions[5] != decisions[4] and decisions[5]._replace(stop=True) == (False, True, True)
         schedule.request_stop()
-        save, stop = decision = schedule.decide(10)
-        assert save and stop and not decision.snapshot
+        save, stop, snapshot = schedule.decide(10)
+        assert save and stop and not snapshot

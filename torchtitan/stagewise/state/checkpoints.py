@@ -30,7 +30,6 @@ class JobCheckpoints:
         self._settings = settings = trainer.job_config.checkpoint
         self._state = JobState(trainer)
         self.saves = settings.enable and not settings.load_only
-        self._blocked: tuple[int, float] | None = None
         self.told_to_stop = False
         timeout = timedelta(seconds=settings.timeout_seconds)
         with contextlib.ExitStack() as resources:
@@ -98,14 +97,6 @@ class JobCheckpoints:
         with self._divergence.watching(curr_step):
             self._after_step(curr_step, last_step)
 
-    def maybe_wait_for_staging(self) -> None:
-        """Called before every optimizer step."""
-        started = time.monotonic()
-        self._checkpointer.wait_for_snapshot()
-        if self._blocked:
-            (step, seconds), self._blocked = self._blocked, None
-            self._trainer.metrics_processor.log_blocked(step, seconds + time.monotonic() - started)
-
     def finish(self) -> None:
         """Wait until the last save is committed and every rank is done."""
         self._checkpointer.wait()
@@ -140,7 +131,7 @@ class JobCheckpoints:
             self._checkpointer.save(
                 curr_step, extra=shared, per_rank=own, details=self._trainer.details, metrics=metrics
             )
-        self._blocked = curr_step, time.monotonic() - started
+        self._trainer.metrics_processor.log_blocked(curr_step, time.monotonic() - started)
 
     def _resume(self, report: LoadReport, excluded: set[str]) -> None:
         settings = self._settings
@@ -177,7 +168,7 @@ class JobCheckpoints:
         started = time.monotonic()
         shared, own = self._state.capture()
         self._checkpointer.snapshot(step, extra=shared, per_rank=own, details=self._trainer.details)
-        self._blocked = step, time.monotonic() - started
+        self._trainer.metrics_processor.log_blocked(step, time.monotonic() - started)
 
     def _save_weights(self, step: int, metrics: Mapping[str, float]) -> None:
         dtype = TORCH_DTYPE_MAP[self._settings.export_dtype]
