@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the docstrings of every name in a public module's ``__all__``.
+"""Write docs/reference.md from the docstrings of the names in ``CONTENTS``, which are the public interface.
 
     python scripts/api_reference.py
 
@@ -6,6 +6,7 @@ The source is parsed and not imported, so signatures read as they were written, 
 """
 
 import ast
+import fnmatch
 import functools
 import inspect
 import itertools
@@ -22,9 +23,81 @@ WIDTH = 100
 INTRODUCTION = """\
 # API reference
 
-`scripts/api_reference.py` writes this page from the docstrings. `stagewise` has what a training loop needs, and its
-packages add what a framework or a tool needs. A name that is not listed here is internal.
+This page lists every name that a program may rely on, with the most used first. The packages export further names
+for Stagewise's own trainer and commands, and those may change in any release. `scripts/api_reference.py` writes the
+page from the docstrings.
 """
+
+# Each name is under `stagewise.`.
+CONTENTS = {
+    "Training in your own loop": ["Pipeline"],
+    "Training with another trainer": [
+        "integrations.transformers.PipelineTrainer",
+        "integrations.transformers.PipelineMixin",
+        "integrations.trl.PipelineSFTTrainer",
+        "integrations.torchtitan.with_stagewise",
+    ],
+    "A run's checkpoints": [
+        "Checkpointer",
+        "KeepBest",
+        "SaveSchedule",
+        "checkpoint.Decision",
+        "checkpoint.PREEMPTION_SIGNALS",
+    ],
+    "One checkpoint": ["save", "SaveReport", "load", "LoadReport"],
+    "Reading checkpoints": ["open_checkpoint", "follow", "Checkpoint"],
+    "Hugging Face models": [
+        "load_pretrained",
+        "PretrainedReport",
+        "save_pretrained",
+        "huggingface.Written",
+        "huggingface.SHARD_BYTES",
+        "huggingface.build_on_meta",
+    ],
+    "Splitting a model yourself": [
+        "plan_stages",
+        "Layout",
+        "Stage",
+        "split_model",
+        "materialize",
+        "TiedWeights",
+        "pipeline.stage_units",
+        "pipeline.stage_layers",
+        "pipeline.stage_sizes",
+        "pipeline.StageSize",
+        "pipeline.restore_computed_buffers",
+    ],
+    "Code that calls DCP itself": ["AtomicStorageWriter", "AuditedSavePlanner", "VerifiedStorageReader"],
+    "Errors": [
+        "StagewiseError",
+        "ConfigError",
+        "LayoutError",
+        "NonFiniteError",
+        "KeyCollisionError",
+        "IncompleteCheckpointError",
+        "CheckpointNotFoundError",
+        "CheckpointRemovedError",
+        "CorruptCheckpointError",
+        "UnsupportedCheckpointError",
+        "FolderInUseError",
+        "StorageError",
+        "OutageError",
+        "LostRankError",
+    ],
+}
+
+# Methods that only Stagewise, DCP or another trainer calls.
+INTERNAL_METHODS = (
+    "AtomicStorageWriter.*",
+    "AuditedSavePlanner.*",
+    "VerifiedStorageReader.*",
+    "PipelineMixin.*",
+    "Checkpointer.has_failed",
+    "Checkpointer.process_group",
+    "Checkpointer.save_items",
+    "KeepBest.best",
+    "TiedWeights.sum_and_clip",
+)
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -66,17 +139,13 @@ def decorators(node: Function | ast.ClassDef) -> list[str]:
     return [ast.unparse(decorator) for decorator in node.decorator_list]
 
 
-def exports(module: str) -> list[str]:
-    listed = definitions(module, parse(module).body).get("__all__")
-    return ast.literal_eval(listed.node.value) if listed else []
+def public_names() -> list[str]:
+    return [f"stagewise.{name}" for names in CONTENTS.values() for name in names]
 
 
-def public_modules() -> list[str]:
-    parts = [f"stagewise.{path.stem}" for path in sorted((ROOT / "stagewise").glob("[!_.]*"))]
-    parts += [
-        f"stagewise.integrations.{path.stem}" for path in sorted((ROOT / "stagewise/integrations").glob("[!_.]*"))
-    ]
-    return ["stagewise", *(part for part in parts if source_file(part).exists() and exports(part))]
+def is_public_method(owner: str, name: str) -> bool:
+    is_internal = any(fnmatch.fnmatchcase(f"{owner}.{name}", pattern) for pattern in INTERNAL_METHODS)
+    return not name.startswith("_") and not is_internal
 
 
 def resolve(module: str, name: str) -> Definition:
@@ -96,7 +165,7 @@ def members(owner: Definition) -> dict[str, Definition]:
 
 def public_methods(owner: Definition) -> list[Definition]:
     methods = [member for member in members(owner).values() if isinstance(member.node, Function)]
-    return [method for method in methods if not method.name.startswith("_")]
+    return [method for method in methods if is_public_method(owner.name, method.name)]
 
 
 def parameters(function: Function) -> Iterator[str]:
@@ -172,36 +241,27 @@ def entry(heading: str, code: str, docstring: str | None) -> str:
     return f"{heading}\n\n```python\n{code}\n```\n" + (f"\n{markdown(docstring)}\n" if docstring else "")
 
 
-def link(name: str, module: str) -> str:
-    return f"[`{name}`](#{module.replace('.', '')}{name.lower()})"
+def link(path: str) -> str:
+    return f"[`{path.rpartition('.')[2]}`](#{path.replace('.', '').lower()})"
 
 
 def render() -> str:
-    """A name that several modules export is described under the first, and linked from the others."""
-    blocks, described_in = [INTRODUCTION], {}
-    for module in public_modules():
-        links, entries = [], []
-        for name in sorted(exports(module), key=str.lower):
-            found = resolve(module, name)
-            home = described_in.setdefault((found.module, found.name), module)
-            links.append(link(name, home))
-            if home == module:
-                entries.append(entry(f"### `{module}.{name}`", declaration(found), found.docstring))
-                for method in public_methods(found):
-                    if method.docstring:
-                        entries.append(entry(f"#### `{name}.{method.name}`", declaration(method), method.docstring))
-        summary = markdown(ast.get_docstring(parse(module)) or "")
-        blocks += [f"## `{module}`\n\n{summary}\n\n" + ",\n".join(links) + "\n", *entries]
-    return "\n".join(blocks)
+    overview, sections = ["| For | Names |", "|---|---|"], []
+    for title, names in CONTENTS.items():
+        paths = [f"stagewise.{name}" for name in names]
+        overview.append(f"| {title} | {', '.join(map(link, paths))} |")
+        sections.append(f"## {title}\n")
+        for path in paths:
+            found = resolve(*path.rsplit(".", 1))
+            sections.append(entry(f"### `{path}`", declaration(found), found.docstring))
+            for method in public_methods(found):
+                if method.docstring:
+                    sections.append(entry(f"#### `{found.name}.{method.name}`", declaration(method), method.docstring))
+    return "\n".join([INTRODUCTION, "\n".join(overview) + "\n", *sections])
 
 
 def undocumented() -> list[str]:
-    missing = set()
-    for module in public_modules():
-        for name in exports(module):
-            if not (found := resolve(module, name)).docstring:
-                missing.add(f"{found.module}.{found.name}")
-    return sorted(missing)
+    return [path for path in public_names() if not resolve(*path.rsplit(".", 1)).docstring]
 
 
 if __name__ == "__main__":

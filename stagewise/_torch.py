@@ -18,26 +18,6 @@ from torch.overrides import _get_current_function_mode as current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 
-__all__ = [
-    "StorageInfo",
-    "TorchDispatchMode",
-    "connect_to_job_store",
-    "current_function_mode",
-    "default_arguments",
-    "forget_cached_plans",
-    "is_in_autograd_function",
-    "is_to_empty",
-    "multiply_each_",
-    "share_memory",
-    "tensor_without_data",
-    "tree_flatten",
-    "tree_flatten_with_path",
-    "tree_leaves",
-    "tree_map",
-    "tree_map_only",
-    "version_of",
-]
-
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
 
 

@@ -1,22 +1,5 @@
 """The errors that Stagewise raises. Each message says what happened, where, and what to do."""
 
-__all__ = [
-    "CheckpointNotFoundError",
-    "CheckpointRemovedError",
-    "ConfigError",
-    "CorruptCheckpointError",
-    "FolderInUseError",
-    "IncompleteCheckpointError",
-    "KeyCollisionError",
-    "LayoutError",
-    "LostRankError",
-    "NonFiniteError",
-    "OutageError",
-    "StagewiseError",
-    "StorageError",
-    "UnsupportedCheckpointError",
-]
-
 
 class StagewiseError(Exception):
     """The base of every error below."""

@@ -5,8 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-__all__ = ["fold_names", "format_bytes", "natural_key", "printable", "split_at_layer", "suggest", "summarize_names"]
-
 _NUMBER = re.compile(r"([0-9]{1,18})")
 _LAYER_NUMBER = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,17})(?![^.])")
 

@@ -1,80 +1,37 @@
 """Models in Hugging Face's format: pretrained weights in and out of stages, safetensors files, and the Hub."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from stagewise.checkpoint.save.transformers_record import (
-    GENERATION_FILE,
-    TOKENIZER_FILES,
-    VOCABULARY_FILES,
-    read_tokenizer_files,
-)
-from stagewise.huggingface.folder_writer import SHARD_BYTES, Written, main_dtype, write_model_folder
-from stagewise.huggingface.hub import (
-    cached_hub_folder,
-    could_be_hub_name,
-    download_from_hub,
-    hub_errors,
-    is_hub_name,
-    model_folder,
-    model_folder_on_all_ranks,
-)
-from stagewise.huggingface.local_shards import LocalWeight, local_weights
-from stagewise.huggingface.model_config import (
-    CONFIG_FILE,
-    ModelConfig,
-    read_json,
-    read_model_config,
-    readable_by_transformers_4,
-)
-from stagewise.huggingface.safetensors_files import SafetensorsFolder, TensorInfo
+from stagewise._exports import lazy_exports
+from stagewise.checkpoint.save.transformers_record import GENERATION_FILE as GENERATION_FILE
+from stagewise.checkpoint.save.transformers_record import TOKENIZER_FILES as TOKENIZER_FILES
+from stagewise.checkpoint.save.transformers_record import VOCABULARY_FILES as VOCABULARY_FILES
+from stagewise.checkpoint.save.transformers_record import read_tokenizer_files as read_tokenizer_files
+from stagewise.huggingface.folder_writer import SHARD_BYTES as SHARD_BYTES
+from stagewise.huggingface.folder_writer import Written as Written
+from stagewise.huggingface.folder_writer import main_dtype as main_dtype
+from stagewise.huggingface.folder_writer import write_model_folder as write_model_folder
+from stagewise.huggingface.hub import cached_hub_folder as cached_hub_folder
+from stagewise.huggingface.hub import could_be_hub_name as could_be_hub_name
+from stagewise.huggingface.hub import download_from_hub as download_from_hub
+from stagewise.huggingface.hub import hub_errors as hub_errors
+from stagewise.huggingface.hub import is_hub_name as is_hub_name
+from stagewise.huggingface.hub import model_folder as model_folder
+from stagewise.huggingface.hub import model_folder_on_all_ranks as model_folder_on_all_ranks
+from stagewise.huggingface.local_shards import LocalWeight as LocalWeight
+from stagewise.huggingface.local_shards import local_weights as local_weights
+from stagewise.huggingface.model_config import CONFIG_FILE as CONFIG_FILE
+from stagewise.huggingface.model_config import ModelConfig as ModelConfig
+from stagewise.huggingface.model_config import read_json as read_json
+from stagewise.huggingface.model_config import read_model_config as read_model_config
+from stagewise.huggingface.model_config import readable_by_transformers_4 as readable_by_transformers_4
+from stagewise.huggingface.safetensors_files import SafetensorsFolder as SafetensorsFolder
+from stagewise.huggingface.safetensors_files import TensorInfo as TensorInfo
 
-if TYPE_CHECKING:
-    from stagewise.huggingface.building import build_on_meta
-    from stagewise.huggingface.loading import PretrainedReport, load_pretrained
-    from stagewise.huggingface.saving import save_pretrained
-
-# These need transformers, which takes seconds to import; `stagewise verify` must not wait for it.
-_ON_FIRST_USE = {
-    "build_on_meta": "building",
-    "PretrainedReport": "loading",
-    "load_pretrained": "loading",
-    "save_pretrained": "saving",
-}
-
-__all__ = [
-    "CONFIG_FILE",
-    "GENERATION_FILE",
-    "SHARD_BYTES",
-    "TOKENIZER_FILES",
-    "VOCABULARY_FILES",
-    "LocalWeight",
-    "ModelConfig",
-    "PretrainedReport",
-    "SafetensorsFolder",
-    "TensorInfo",
-    "Written",
-    "build_on_meta",
-    "cached_hub_folder",
-    "could_be_hub_name",
-    "download_from_hub",
-    "hub_errors",
-    "is_hub_name",
-    "load_pretrained",
-    "local_weights",
-    "main_dtype",
-    "model_folder",
-    "model_folder_on_all_ranks",
-    "read_json",
-    "read_model_config",
-    "read_tokenizer_files",
-    "readable_by_transformers_4",
-    "save_pretrained",
-    "write_model_folder",
-]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _ON_FIRST_USE:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+if TYPE_CHECKING:  # These need transformers, and `stagewise verify` must not wait for it.
+    from stagewise.huggingface.building import build_on_meta as build_on_meta
+    from stagewise.huggingface.loading import PretrainedReport as PretrainedReport
+    from stagewise.huggingface.loading import load_pretrained as load_pretrained
+    from stagewise.huggingface.saving import save_pretrained as save_pretrained
+else:
+    __all__, __getattr__ = lazy_exports(__name__)

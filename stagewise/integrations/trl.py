@@ -15,8 +15,6 @@ from stagewise import ConfigError
 from stagewise.integrations.transformers.models import model_on_meta
 from stagewise.integrations.transformers.trainer import Batch, PipelineMixin
 
-__all__ = ["PipelineSFTTrainer"]
-
 
 class PipelineSFTTrainer(PipelineMixin, SFTTrainer):
     """``trl.SFTTrainer`` in a pipeline. It takes the same arguments, and ``pp_degree``: see ``PipelineMixin``."""

@@ -4,6 +4,5 @@ A call checks the batch, counts what the loss averages over, cuts the batch into
 sums the gradients of replicas and ties. ``pipeline.py`` has these steps in that order.
 """
 
-from stagewise.training.schedules import Action, Schedule
-
-__all__ = ["Action", "Schedule"]
+from stagewise.training.schedules import Action as Action
+from stagewise.training.schedules import Schedule as Schedule

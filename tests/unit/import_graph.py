@@ -4,6 +4,7 @@ import-linter cannot see the trainer, which lives inside upstream's package, so 
 """
 
 import ast
+import functools
 import graphlib
 import itertools
 from collections import defaultdict
@@ -52,6 +53,7 @@ class ImportGraph:
             self._trees[module] = ast.parse(file.read_text())
             if file.name == "__init__.py":
                 self._packages.add(module)
+        self._public_names = functools.cache(self._public_names)
         self.imports = [found for module in self._trees for found in self._imports_of(module)]
 
     def circles(self):
@@ -111,10 +113,14 @@ class ImportGraph:
                     yield Import(importer, module, None, node.lineno, False)
 
     def _public_names(self, module):
-        for node in self._trees[module].body if module in self._trees else ():
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
-                return ast.literal_eval(node.value)
-        return ()
+        """What it imports as ``name as name``, and the functions and classes that it defines."""
+        tree, names = self._trees.get(module, ast.Module([], [])), set()
+        for node in ast.walk(tree):
+            if (isinstance(node, ast.alias) and node.asname == node.name) or (
+                isinstance(node, ast.FunctionDef | ast.ClassDef) and node in tree.body
+            ):
+                names.add(node.name)
+        return {name for name in names if not name.startswith("_")}
 
     def _edges_by_package(self):
         """Each import counts in the innermost package that holds both its ends, as an edge between two of its parts."""

@@ -43,11 +43,11 @@ def test_the_repo_does_not_shadow_upstreams_package():
 
 
 SOUND = {
-    "stagewise/__init__.py": "from stagewise.checkpoint.save.saver import save\n__all__ = ['save']",
+    "stagewise/__init__.py": "from stagewise.checkpoint.save.saver import save as save",
     "stagewise/_torch.py": "",
     "stagewise/cli/__init__.py": "def plan():\n    import torchtitan.stagewise.config",
     "stagewise/pipeline/__init__.py": "",
-    "stagewise/checkpoint/__init__.py": "from .save.saver import Report, save\n__all__ = ['save']",
+    "stagewise/checkpoint/__init__.py": "from .save.saver import Report, save as save",
     "stagewise/checkpoint/audit/__init__.py": "",
     "stagewise/checkpoint/save/__init__.py": "",
     "stagewise/checkpoint/save/saver.py": "from . import writer",

@@ -1,6 +1,7 @@
-"""What a release offers stays. Never take a released line out of `public_interface.txt`.
+"""What the user docs offer stays: the names of the API reference, the TOML keys and the commands' flags.
 
-`python -m tests.unit.test_public_interface` adds the lines for what is new.
+`python -m tests.unit.test_public_interface` adds the lines for what is new. Take a released line out of
+`public_interface.txt` only where users gain by the break, and give the upgrade step in CHANGELOG.md.
 """
 
 import dataclasses
@@ -10,22 +11,22 @@ from pathlib import Path
 
 import typer
 
-import stagewise
+from scripts.api_reference import is_public_method
 from stagewise.cli import app
+from tests.unit.test_api_reference import IMPORTABLE
 from torchtitan.stagewise.config import JobConfig
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 
-# What the manual, the launcher and the installed command name outside `stagewise.__all__`.
+# What the manual, the launcher and the installed command name by a path that the reference does not list.
 DOCUMENTED_PATHS = (
     "stagewise.pipeline.planning:stage_units",
+    "stagewise.pipeline.planning:stage_layers",
     "stagewise.pipeline.planning:stage_sizes",
-    "stagewise.pipeline.layout:Layout",
-    "stagewise.pipeline.layout:Stage",
-    "stagewise.errors:StagewiseError",
     "stagewise.cli:main",
     "torchtitan.stagewise.train:main",
     "torchtitan.stagewise.launch:run",
+    "torchtitan.stagewise.models.registry:transformers_spec",
     "torchtitan.stagewise.data:TrainingLoader.skip_to",
 )
 
@@ -42,23 +43,22 @@ def arguments(owner, function):
 
 
 def library():
-    for name in stagewise.__all__:
-        found = getattr(stagewise, name)
+    for path in IMPORTABLE:
+        name, found = path.removeprefix("stagewise."), pkgutil.resolve_name(path)
         if inspect.isclass(found) and issubclass(found, Exception):
             yield from (f"{name} is a {base.__name__}" for base in found.__mro__[1:-2])
         elif dataclasses.is_dataclass(found):
             yield from (f"{name} has {field.name}" for field in dataclasses.fields(found))
-        else:
+        elif callable(found):
             yield from arguments(name, found)
         for member, value in vars(found).items() if inspect.isclass(found) else ():
-            if inspect.isfunction(value) and not member.startswith("_"):
+            if inspect.isfunction(value) and is_public_method(found.__name__, member):
                 yield from arguments(f"{name}.{member}", value)
 
 
 def documented_paths():
     for path in DOCUMENTED_PATHS:
-        found = pkgutil.resolve_name(path)
-        yield from [f"{path} is a class"] if inspect.isclass(found) else arguments(path, found)
+        yield from arguments(path, pkgutil.resolve_name(path))
 
 
 def keys(section, prefix):

@@ -2,7 +2,5 @@
 
 from torchtitan.stagewise.launch.rank_main import main
 
-__all__ = ["main"]
-
 if __name__ == "__main__":
     main()

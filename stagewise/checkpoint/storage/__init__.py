@@ -1,9 +1,9 @@
 """Folders of files, on a local disk or in an object store."""
 
-from stagewise.checkpoint.storage.local import LocalStore
-from stagewise.checkpoint.storage.store import PathLike, Store, location_of
-
-__all__ = ["LocalStore", "PathLike", "Store", "open_store"]
+from stagewise.checkpoint.storage.local import LocalStore as LocalStore
+from stagewise.checkpoint.storage.store import PathLike as PathLike
+from stagewise.checkpoint.storage.store import Store as Store
+from stagewise.checkpoint.storage.store import location_of
 
 
 def open_store(path: PathLike | Store) -> Store:

@@ -10,6 +10,4 @@ if not metadata.version("torchtitan").startswith("0.4."):
         "For 0.2.2 use Stagewise's own trainer, run_llama_train.sh."
     )
 
-from stagewise.integrations.torchtitan.trainer import with_stagewise
-
-__all__ = ["with_stagewise"]
+from stagewise.integrations.torchtitan.trainer import with_stagewise as with_stagewise

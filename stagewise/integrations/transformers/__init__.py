@@ -1,5 +1,4 @@
 """transformers' ``Trainer``, with the model split into a pipeline."""
 
-from stagewise.integrations.transformers.trainer import PipelineMixin, PipelineTrainer
-
-__all__ = ["PipelineMixin", "PipelineTrainer"]
+from stagewise.integrations.transformers.trainer import PipelineMixin as PipelineMixin
+from stagewise.integrations.transformers.trainer import PipelineTrainer as PipelineTrainer

@@ -1,5 +1,4 @@
 """Starting a job: the checks before it, torchrun's agent, and each rank's entry and log."""
 
-from torchtitan.stagewise.launch.agent import main, run
-
-__all__ = ["main", "run"]
+from torchtitan.stagewise.launch.agent import main as main
+from torchtitan.stagewise.launch.agent import run as run
