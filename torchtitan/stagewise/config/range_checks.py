@@ -63,6 +63,7 @@ _LIMITS = {
     "parallelism.expert_parallel_degree": _POSITIVE,
     "parallelism.expert_tensor_parallel_degree": _POSITIVE,
     "parallelism.pipeline_parallel_degree": _POSITIVE,
+    "parallelism.pipeline_parallel_device_memory_gib": _NOT_NEGATIVE,
     "parallelism.pipeline_parallel_microbatch_size": _POSITIVE,
     "parallelism.pipeline_parallel_layers_per_stage": _POSITIVE,
     "parallelism.pipeline_parallel_first_stage_less_layers": _NOT_NEGATIVE,

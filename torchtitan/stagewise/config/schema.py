@@ -82,6 +82,9 @@ class Parallelism(upstream.Parallelism):
     pipeline_parallel_split_points: list[str] = field(default_factory=list)
     """The module that starts each stage after the first, such as "layers.4". Left empty, stages are balanced."""
 
+    pipeline_parallel_device_memory_gib: float = 0.0
+    """The memory of a device, within which stages are balanced. By default this GPU's, or 80 where there is none."""
+
 
 @dataclass
 class Checkpoint(upstream.Checkpoint):
