@@ -1,6 +1,5 @@
 """Stagewise's audit, commit and open, with what the other ranks would send made up beforehand."""
 
-import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -28,8 +27,9 @@ from stagewise.checkpoint.format.state_dict import nest
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.load.planner import MatchedTensorsPlanner
 from stagewise.checkpoint.load.reader import SelectedTensorsReader
-from stagewise.checkpoint.save.planner import AuditedWriter
+from stagewise.checkpoint.save.descriptions import AuditDescription, PlannerDescription
 from stagewise.checkpoint.save.saver import empty_contents
+from stagewise.checkpoint.save.writer import write_one_file
 from stagewise.checkpoint.state.items import Item, Kind
 from stagewise.checkpoint.state.shards import LocalShard, ShardInfo
 from stagewise.checkpoint.storage import open_store
@@ -81,8 +81,8 @@ def measure_save(folder: Path, world_size: int, layout: Layout) -> SaveCost:
     files = _Files(world_size, lambda rank: [infos[rank][position] for position in plan.assignments[rank].write])
 
     def commit(step: str) -> float:
-        contents = empty_contents(layout, None, None)
-        writer = AuditedWriter(open_store(folder / step), plan, contents, set(), None, encoder)
+        store, description = open_store(folder / step), AuditDescription(plan, empty_contents(layout, None, None))
+        writer = AtomicStorageWriter.after_audit(store, description, write_one_file, encoder, is_shared=True)
         return files.commit(folder / step, writer, dcp.Metadata({}))
 
     first_commit = commit("first")
@@ -163,10 +163,6 @@ class _Files:
             with open(folder / result.storage_data.name, "wb") as file:
                 file.seek(result.storage_data.footer.offset)
                 file.write(raw)
-        with _without_reading_back(writer):
+        # Used alone, the writer unpickles .metadata for dcp.save to return. The product's own saves do not.
+        with mock.patch.object(PlannerDescription, "report"):
             return seconds + timed(lambda: writer.finish(metadata, results))[0]
-
-
-def _without_reading_back(writer: AtomicStorageWriter) -> contextlib.AbstractContextManager[object]:
-    """Used alone, the writer unpickles ``.metadata`` for ``dcp.save`` to return. The product's own saves do not."""
-    return contextlib.nullcontext() if isinstance(writer, AuditedWriter) else mock.patch.object(writer, "_report")

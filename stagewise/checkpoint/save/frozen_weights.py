@@ -8,6 +8,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -15,10 +16,12 @@ from torch.distributed.checkpoint import SavePlanner
 from torch.distributed.checkpoint.planner import WriteItem
 
 from stagewise.checkpoint.format.commit import MARKER
-from stagewise.checkpoint.format.data_file import FROZEN_FILES, block_checksums
+from stagewise.checkpoint.format.data_file import FROZEN, FROZEN_FILES, FROZEN_MIRROR, block_checksums
 from stagewise.checkpoint.format.index import Chunk
 from stagewise.checkpoint.format.sharded_index.footer import WrittenFile
-from stagewise.checkpoint.storage import LocalStore, Store
+from stagewise.checkpoint.save.rank_files import RankFiles
+from stagewise.checkpoint.save.writer import write_one_file
+from stagewise.checkpoint.storage import LocalStore
 from stagewise.checkpoint.storage.local import stamp_of
 from stagewise.checkpoint.storage.store import Sink
 
@@ -61,9 +64,38 @@ class FrozenFile:
         return True
 
 
-def may_share_files(store: Store) -> bool:
-    """Only the steps of a run do. Any other save may be meant as a backup."""
-    return isinstance(store, LocalStore) and bool(_STEP_FOLDER.fullmatch(store.path.name))
+class FrozenApart:
+    """Writes a rank's frozen weights to a file of their own, for one save.
+
+    Args:
+        names: The tensors that are likely to be as they were in ``last``, the file of the save before.
+        links: Whether to hard-link that file from other steps of the run.
+    """
+
+    def __init__(self, names: set[str], last: FrozenFile | None, links: bool) -> None:
+        self._names, self._links = names, links
+        self.last = last
+
+    def write(self, files: RankFiles, items: Sequence[WriteItem]) -> list[WrittenFile]:
+        store, frozen = files.store, [item for item in items if item.index.fqn in self._names]
+        written = write_one_file(files, [item for item in items if item.index.fqn not in self._names])
+        if not frozen:
+            return written
+        # Only the steps of a run share files. Any other save may be meant as a backup.
+        if not (self._links and isinstance(store, LocalStore) and _STEP_FOLDER.fullmatch(store.path.name)):
+            return [*written, files.write(FROZEN, frozen)[0]]
+
+        name, mirror = files.name(FROZEN), files.name(FROZEN_MIRROR)
+        if self.last and (copies := self.last.untouched_copies(store)):
+            copies = copies if self.last.holds(frozen, files.planner) else []
+            known: tuple[WrittenFile, list[Chunk]] | None = self.last.written._replace(name=name), self.last.chunks
+        else:
+            copies, known = identical_copies(store, files.rank, partial(files.fill, FROZEN, frozen))
+        linked = link_copies(copies, store.path / name, store.path / mirror)
+        file, chunks = known if known and store.path / name in linked else files.write(FROZEN, frozen)
+        paths = [store.path / name, *linked[:1]]
+        self.last = store.attempt("read", name, lambda: FrozenFile(paths, frozen, file, chunks))
+        return [*written, file._replace(mirror=mirror if linked else "")]
 
 
 def identical_copies(store: LocalStore, rank: int, write: Callable[[Sink], T]) -> tuple[list[Path], T | None]:

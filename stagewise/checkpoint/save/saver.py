@@ -21,11 +21,12 @@ from stagewise.checkpoint.format.index import Contents
 from stagewise.checkpoint.format.sharded_index.encoder import IndexEncoder
 from stagewise.checkpoint.format.state_dict import nest
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.save.frozen_weights import FrozenFile
-from stagewise.checkpoint.save.planner import AssignedShardsPlanner, AuditedWriter, write_items
+from stagewise.checkpoint.save.descriptions import AuditDescription, as_json_data
+from stagewise.checkpoint.save.frozen_weights import FrozenApart, FrozenFile
+from stagewise.checkpoint.save.planner import AssignedShardsPlanner, write_items
 from stagewise.checkpoint.save.staging import Stager
 from stagewise.checkpoint.save.transformers_record import transformers_details
-from stagewise.checkpoint.save.writer import as_json_data
+from stagewise.checkpoint.save.writer import AtomicStorageWriter
 from stagewise.checkpoint.state.items import Item, Models, as_parts, collect, layout_of
 from stagewise.checkpoint.state.optimizers import Optimizers
 from stagewise.checkpoint.state.provenance import provenance
@@ -125,16 +126,16 @@ class Saver:
         self, store: Store, state: AuditedState, contents: Contents, started: float, link_frozen: bool
     ) -> SaveReport:
         """Write and commit, or leave the folder as it was."""
-        writer = AuditedWriter(
-            store, state.plan, contents, state.frozen_names, self._frozen, self._encoder, link_frozen
-        )
+        files = FrozenApart(state.frozen_names, self._frozen, link_frozen)
+        description = AuditDescription(state.plan, contents)
+        writer = AtomicStorageWriter.after_audit(store, description, files.write, self._encoder, is_shared=True)
         report = write_with_dcp(self._writing, store, writer, state, started)
-        self._frozen = writer.frozen
+        self._frozen = files.last
         return report
 
 
 def write_with_dcp(
-    collectives: Collectives, store: Store, writer: AuditedWriter, state: AuditedState, started: float
+    collectives: Collectives, store: Store, writer: AtomicStorageWriter, state: AuditedState, started: float
 ) -> SaveReport:
     try:
         with calling_dcp(collectives):

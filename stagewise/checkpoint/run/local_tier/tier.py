@@ -16,8 +16,10 @@ from stagewise.checkpoint.run.local_tier.lineage import Lineage, SnapshotName
 from stagewise.checkpoint.run.local_tier.nodes import Nodes, ReplicaWork, plan_replica_work
 from stagewise.checkpoint.run.local_tier.peer_copy import copy_to_peers
 from stagewise.checkpoint.run.local_tier.peer_store import PeerStore
-from stagewise.checkpoint.run.local_tier.writer import SnapshotWriter
+from stagewise.checkpoint.run.local_tier.writer import SnapshotFiles
+from stagewise.checkpoint.save.descriptions import AuditDescription
 from stagewise.checkpoint.save.saver import AuditedState, write_with_dcp
+from stagewise.checkpoint.save.writer import AtomicStorageWriter
 from stagewise.errors import CorruptCheckpointError, StorageError
 from stagewise.names import summarize_names
 
@@ -56,9 +58,11 @@ class LocalTier:
         """Write and commit a snapshot. Returns this rank's files that are on one node only."""
         folder = self._disk.snapshot(name)
         folder.uncached = uncached
-        writer = SnapshotWriter(folder, state, self._work, contents, self._encoder, self._link_frozen)
+        files = SnapshotFiles(folder, state, self._work, self._link_frozen)
+        description = AuditDescription(state.plan, contents)
+        writer = AtomicStorageWriter.after_audit(folder, description, files.write, self._encoder, is_shared=False)
         write_with_dcp(self._collectives, folder, writer, state, started)
-        return [file for file in folder.written.values() if file.name not in writer.on_two_nodes]
+        return [file for file in folder.written.values() if file.name not in files.on_two_nodes]
 
     def copy_to_peers(self, name: SnapshotName, files: list[SnapshotFile]) -> None:
         copy_to_peers(self._collectives, self._nodes, self._disk.snapshot(name), files)
