@@ -2,11 +2,14 @@
 
 import contextlib
 import difflib
+import re
 import shutil
 from pathlib import Path
 
 import peft
 import pytest
+import torch
+import transformers
 
 from tests.integration.hf_trainer import jobs
 
@@ -26,11 +29,15 @@ def run_script(script, folder):
 
 @pytest.mark.nightly
 def test_the_example_trains_the_adapter_of_the_stock_script(ranks, models, tmp_path):
-    assert f"```python\n{EXAMPLE}```" in (ROOT / "docs" / "trainer.md").read_text()
+    shown, merging = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "trainer.md").read_text(), re.DOTALL)
+    assert shown == EXAMPLE
     assert sum(line.startswith("+") for line in difflib.ndiff(STOCK.splitlines(), EXAMPLE.splitlines())) == 3
     shutil.copytree(models / "llama", tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     stock = ranks(1).run(run_script, STOCK, tmp_path)[0]
     shutil.rmtree(tmp_path / "outputs")
-    jobs.assert_same_run(ranks(2).run(run_script, EXAMPLE, tmp_path)[0], stock)
+    jobs.assert_same_run(ranks(2).run(run_script, EXAMPLE + merging, tmp_path)[0], stock)
     with contextlib.chdir(tmp_path):
         assert isinstance(peft.AutoPeftModelForCausalLM.from_pretrained("outputs/sft"), peft.PeftModelForCausalLM)
+        adapted = peft.AutoPeftModelForCausalLM.from_pretrained("outputs/sft").merge_and_unload()
+        merged = transformers.AutoModelForCausalLM.from_pretrained("outputs/merged")
+    torch.testing.assert_close(merged.state_dict(), adapted.state_dict())
