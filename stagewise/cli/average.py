@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from stagewise import tools
 from stagewise.cli.options import Dtype, torch_dtype
 from stagewise.cli.reports import show_written
 from stagewise.cli.terminal import AsJson, errors_as_one_line, print_json, progress_bar
@@ -21,8 +22,6 @@ def average(
     Examples:
       stagewise average outputs/checkpoint/step-{800,900,1000} --output averaged
     """
-    from stagewise.tools.average import average as average_checkpoints
-
     with errors_as_one_line(as_json), progress_bar("Averaging") as progress:
-        written = average_checkpoints(steps, output, dtype=torch_dtype(dtype), progress=progress)
+        written = tools.average_checkpoints(steps, output, dtype=torch_dtype(dtype), progress=progress)
     (print_json if as_json else show_written)(written)

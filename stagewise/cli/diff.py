@@ -1,16 +1,13 @@
 """``stagewise diff``: how two checkpoints differ."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from stagewise import tools
 from stagewise.cli.reports import plural
 from stagewise.cli.terminal import FINDING, AsJson, errors_as_one_line, print_json, progress_bar, say, table, text
 from stagewise.names import summarize_names
-
-if TYPE_CHECKING:
-    from stagewise.tools.diff import Comparison
-
 
 _MOST_ROWS = 20
 
@@ -34,11 +31,9 @@ def diff(
       stagewise diff pp2/step-20 pp4/step-20 --only model --rtol 1e-4 --atol 1e-6
       stagewise diff step-10 step-20 --only 'layers.*.attention' --only norm
     """
-    from stagewise.tools.diff import Tolerance, diff_checkpoints
-
-    tolerance = None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
+    tolerance = None if rtol is None and atol is None else tools.Tolerance(rtol or 0.0, atol or 0.0)
     with errors_as_one_line(as_json), progress_bar("Comparing") as progress:
-        result = diff_checkpoints(a, b, tolerance=tolerance, only=only or (), progress=progress)
+        result = tools.diff_checkpoints(a, b, tolerance=tolerance, only=only or (), progress=progress)
     if as_json:
         print_json(result)
     else:
@@ -46,7 +41,7 @@ def diff(
     raise typer.Exit(0 if result.equal else FINDING)
 
 
-def show_comparison(result: "Comparison", how: str) -> None:
+def show_comparison(result: "tools.Comparison", how: str) -> None:
     if result.equal:
         say(text("EQUAL", "bold green"), f"{plural(result.compared, 'key')} compared, {how}")
     else:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from stagewise import tools
 from stagewise.cli.options import Dtype, torch_dtype
 from stagewise.cli.reports import show_written
 from stagewise.cli.terminal import AsJson, errors_as_one_line, print_json, progress_bar
@@ -44,25 +45,20 @@ def export(
       stagewise export old-run/step-500 my-model --config train_configs/llama3_8b.toml
       stagewise export outputs/checkpoint/step-100 weights.pt
     """
-    from stagewise.checkpoint.format.index import Role
-    from stagewise.tools.export import export_to_file
-    from stagewise.tools.export_hf import export_pretrained, has_transformers_names
-    from stagewise.tools.paths import TORCH_SUFFIXES, open_step, unused_folder
-
     with errors_as_one_line(as_json), progress_bar("Exporting") as progress:
-        if form is Format.TORCH or (form is None and out.endswith(TORCH_SUFFIXES)):
+        if form is Format.TORCH or (form is None and out.endswith(tools.TORCH_SUFFIXES)):
             if merge or config or tokenizer or shard_size:
                 raise ConfigError("--merge, --config, --tokenizer and --shard-size are for Hugging Face's format only.")
-            roles = list(Role) if all_state else [Role.MODEL]
-            written = export_to_file(path, out, dtype=torch_dtype(dtype), roles=roles, progress=progress)
+            roles = list(tools.Role) if all_state else [tools.Role.MODEL]
+            written = tools.export_to_file(path, out, dtype=torch_dtype(dtype), roles=roles, progress=progress)
         elif all_state:
             raise ConfigError("Hugging Face's format holds weights only. For --all-state, end OUT with .pt.")
         else:
             shard_bytes = _size(shard_size or "5GB")
-            with open_step(path) as stored:
-                unused_folder(out, stored.store)
-                convert = export_pretrained
-                if not has_transformers_names(stored, config):
+            with tools.open_step(path) as stored:
+                tools.unused_folder(out, stored.store)
+                convert = tools.export_pretrained
+                if not tools.has_transformers_names(stored, config):
                     from torchtitan.stagewise.convert.to_hf import export_to_hf as convert
             written = convert(
                 path,

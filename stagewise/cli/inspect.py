@@ -1,18 +1,15 @@
 """``stagewise inspect``: what a checkpoint or a run holds."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from stagewise import tools
 from stagewise.cli.options import CheckpointOrRun
 from stagewise.cli.reports import format_degrees, plural, rank_color, show_findings, show_heading, show_ties
 from stagewise.cli.terminal import AsJson, bar, errors_as_one_line, print_json, say, table, text
 from stagewise.names import format_bytes
-
-if TYPE_CHECKING:
-    from stagewise.tools.inspect import Overview, RunOverview
-
 
 _MAP_TITLES = {
     "layout": "Stages",
@@ -33,19 +30,16 @@ def inspect(
       stagewise inspect outputs/checkpoint
       stagewise inspect s3://bucket/run/checkpoint/step-100 --keys
     """
-    from stagewise.checkpoint.run.step_folders import find_run
-    from stagewise.tools.inspect import inspect_checkpoint, inspect_run
-
     with errors_as_one_line(as_json):
-        if run := find_run(path):
-            (print_json if as_json else show_run)(inspect_run(run))
+        if run := tools.find_run(path):
+            (print_json if as_json else show_run)(tools.inspect_run(run))
         elif as_json:
-            print_json(inspect_checkpoint(path))
+            print_json(tools.inspect_checkpoint(path))
         else:
-            show_checkpoint(inspect_checkpoint(path), keys)
+            show_checkpoint(tools.inspect_checkpoint(path), keys)
 
 
-def show_checkpoint(overview: "Overview", list_keys: bool) -> None:
+def show_checkpoint(overview: "tools.Overview", list_keys: bool) -> None:
     model = overview.details.get("model")
     facts = {
         "step": overview.step,
@@ -80,7 +74,7 @@ def show_checkpoint(overview: "Overview", list_keys: bool) -> None:
         show_findings(overview.findings)
 
 
-def show_run(run: "RunOverview") -> None:
+def show_run(run: "tools.RunOverview") -> None:
     say(text(run.path, "bold"))
     with_metrics, with_reasons = any(row.metrics for row in run.steps), any(row.kept_for for row in run.steps)
     rows = [
@@ -123,7 +117,7 @@ def _format_provenance(provenance: Mapping[str, Any]) -> dict[str, str]:
     return facts
 
 
-def _stage_map(overview: "Overview") -> None:
+def _stage_map(overview: "tools.Overview") -> None:
     largest = max(stage.weight_bytes + stage.optimizer_bytes for stage in overview.stages)
     rows, previous = [], None
     for stage in sorted(overview.stages, key=lambda stage: stage.rank):

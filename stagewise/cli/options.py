@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stagewise import tools
+
 if TYPE_CHECKING:
     import torch
-
-    from stagewise.tools.reference_model import ReferenceModel
 
 
 class Precision(StrEnum):
@@ -31,7 +31,7 @@ Dtype = Annotated[
 ]
 
 
-def read_reference(against: str | None) -> "ReferenceModel | None":
+def read_reference(against: str | None) -> "tools.ReferenceModel | None":
     if against is None:
         return None
     if against.lower().endswith(".toml"):
@@ -39,9 +39,8 @@ def read_reference(against: str | None) -> "ReferenceModel | None":
 
         return job_reference(against)
     from stagewise.huggingface.model_config import read_model_config
-    from stagewise.tools.reference_model import ReferenceModel
 
-    return ReferenceModel.from_config(read_model_config(against))
+    return tools.ReferenceModel.from_config(read_model_config(against))
 
 
 def torch_dtype(precision: Precision | None) -> "torch.dtype | None":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stagewise import tools
 from stagewise.cli.options import Against, read_reference
 from stagewise.cli.reports import (
     plural,
@@ -57,7 +58,6 @@ def repair(
     """
     from stagewise.checkpoint.storage import open_store
     from stagewise.checkpoint.storage.files import is_file
-    from stagewise.tools.paths import unused_folder
     from stagewise.tools.repair import RepairOptions, open_input, write_repair
 
     with errors_as_one_line(as_json):
@@ -77,7 +77,7 @@ def repair(
             reference,
         )
         with open_input(inputs, reference) as source:
-            out = None if no_out else unused_folder(paths[-1], *map(open_store, inputs))
+            out = None if no_out else tools.unused_folder(paths[-1], *map(open_store, inputs))
             plan, written = _plan_or_ask(source, options, as_json), None
             if not as_json:
                 show_repair_plan(plan)

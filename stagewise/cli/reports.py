@@ -1,20 +1,15 @@
 """The pieces that several commands' reports share."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
+from stagewise import tools
 from stagewise.cli.terminal import say, text
 from stagewise.names import fold_names, format_bytes, summarize_names
-
-if TYPE_CHECKING:
-    from stagewise.huggingface.folder_writer import Written
-    from stagewise.tools.findings import Finding
-
 
 _RANK_COLORS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 
 
-def show_written(written: "Written") -> None:
+def show_written(written: "tools.Written") -> None:
     files = f" in {summarize_names(written.files, limit=4)}" if len(written.files) > 1 else ""
     say(
         text("Wrote", "bold green"),
@@ -23,7 +18,7 @@ def show_written(written: "Written") -> None:
     show_notes(written.notes)
 
 
-def show_findings(findings: Iterable["Finding"]) -> None:
+def show_findings(findings: Iterable["tools.Finding"]) -> None:
     for finding in findings:
         say(text("problem:", "red") if finding.certain else text("warning:", "yellow"), finding.message)
 

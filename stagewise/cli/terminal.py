@@ -95,28 +95,24 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 @contextlib.contextmanager
 def errors_as_one_line(as_json: bool) -> Iterator[None]:
     try:
-        with _naming_what_to_install():
-            yield
+        yield
     except BrokenPipeError:
         raise  # The reader of a pipe has seen enough, and typer ends quietly.
-    except (errors.StagewiseError, OSError) as error:
-        message = " ".join(line.strip() for line in str(error).splitlines())
-        if as_json:
-            print_json({"error": type(error).__name__, "message": message})
-        say(text("error:", "bold red"), message, stderr=True)
-        raise typer.Exit(_exit_status(error)) from None
-
-
-@contextlib.contextmanager
-def _naming_what_to_install() -> Iterator[None]:
-    """The library can be installed without these."""
-    try:
-        yield
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
-        if package not in _OPTIONAL:
+        if package not in _OPTIONAL:  # The library can be installed without those.
             raise
-        raise errors.ConfigError(f"this needs {_OPTIONAL[package]}.") from None
+        _fail(errors.ConfigError(f"this needs {_OPTIONAL[package]}."), as_json)
+    except (errors.StagewiseError, OSError) as error:
+        _fail(error, as_json)
+
+
+def _fail(error: Exception, as_json: bool) -> None:
+    message = " ".join(line.strip() for line in str(error).splitlines())
+    if as_json:
+        print_json({"error": type(error).__name__, "message": message})
+    say(text("error:", "bold red"), message, stderr=True)
+    raise typer.Exit(_exit_status(error)) from None
 
 
 def _exit_status(error: Exception) -> int:

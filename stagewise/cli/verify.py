@@ -1,18 +1,12 @@
 """``stagewise verify``: whether a checkpoint is whole and undamaged."""
 
-from typing import TYPE_CHECKING
-
 import typer
 
+from stagewise import tools
 from stagewise.cli.options import Against, CheckpointOrRun, read_reference
 from stagewise.cli.reports import plural, show_findings
 from stagewise.cli.terminal import FINDING, AsJson, errors_as_one_line, print_json, progress_bar, say, text
 from stagewise.names import format_bytes
-
-if TYPE_CHECKING:
-    from stagewise.checkpoint.run.step_folders import RunFolder
-    from stagewise.tools.reference_model import ReferenceModel
-    from stagewise.tools.verify import Verification
 
 
 def verify(path: CheckpointOrRun, against: Against = None, as_json: AsJson = False) -> None:
@@ -26,28 +20,23 @@ def verify(path: CheckpointOrRun, against: Against = None, as_json: AsJson = Fal
       stagewise verify old-run/step-500 --against Meta-Llama-3-8B/config.json
       stagewise verify outputs/checkpoint --json
     """
-    from stagewise.checkpoint.run.step_folders import find_run
-    from stagewise.tools.verify import verify_checkpoint
-
     with errors_as_one_line(as_json):
-        run, reference = find_run(path), read_reference(against)
+        run, reference = tools.find_run(path), read_reference(against)
         if run:
             ok = _verify_run(run, reference, as_json)
         else:
             with progress_bar("Verifying") as progress:
-                result = verify_checkpoint(path, reference, progress)
+                result = tools.verify_checkpoint(path, reference, progress)
             (print_json if as_json else show_verification)(result)
             ok = result.ok
     raise typer.Exit(0 if ok else FINDING)
 
 
-def _verify_run(run: "RunFolder", reference: "ReferenceModel | None", as_json: bool) -> bool:
+def _verify_run(run: "tools.RunFolder", reference: "tools.ReferenceModel | None", as_json: bool) -> bool:
     """Each step is shown as soon as it is done, and the bar is down meanwhile."""
-    from stagewise.tools.verify import verify_steps
-
-    results: list[Verification] = []
+    results: list[tools.Verification] = []
     removed: list[int] = []
-    steps = verify_steps(run, reference, lambda done, total: progress(done, total))
+    steps = tools.verify_steps(run, reference, lambda done, total: progress(done, total))
     while True:
         with progress_bar("Verifying") as progress:
             step, result = next(steps, (None, None))
@@ -65,7 +54,7 @@ def _verify_run(run: "RunFolder", reference: "ReferenceModel | None", as_json: b
     return ok
 
 
-def _show_step(step: int, result: "Verification | None", is_first: bool) -> None:
+def _show_step(step: int, result: "tools.Verification | None", is_first: bool) -> None:
     if not is_first:
         say()
     if result:
@@ -74,7 +63,7 @@ def _show_step(step: int, result: "Verification | None", is_first: bool) -> None
         say(f"Step {step} was removed while it was read.")
 
 
-def show_verification(result: "Verification") -> None:
+def show_verification(result: "tools.Verification") -> None:
     verdict = text("OK", "bold green") if result.ok else text("FAILED", "bold red")
     read = f"{plural(result.tensors, 'tensor')}, {format_bytes(result.bytes_read)} read in {result.seconds:.1f} s"
     say(verdict, f"{result.path}: {read}")

@@ -35,7 +35,7 @@ class _Input:
         return self.stored.contents.entries.get(self.names[key]) or Entry(Role.MODEL, None, (), ())
 
 
-def average(
+def average_checkpoints(
     checkpoints: Sequence[PathLike | Store],
     out: PathLike | Store,
     *,

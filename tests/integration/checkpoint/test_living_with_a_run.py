@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from stagewise import Checkpointer, ConfigError, KeepBest, open_checkpoint
-from stagewise.tools.average import average
+from stagewise.tools import average_checkpoints
 from tests.integration.checkpoint.parallel import same_error, spread
 from tests.unit.checkpoint.models import Net, assert_same, tensors_of
 
@@ -24,7 +24,7 @@ def test_sharded_tensors_are_read_whole_and_averaged_across_layouts(ranks, tmp_p
     steps, models = sorted(tmp_path.glob("run/step-*")), [tensors_of(Net(step)) for step in range(3)]
     for step, expected in zip(steps, models, strict=True):
         assert_same(dict(open_checkpoint(step)), expected)
-    average(steps, tmp_path / "mean")
+    average_checkpoints(steps, tmp_path / "mean")
     mean = {key: (sum(model[key].double() for model in models) / 3).float() for key in models[0]}
     assert_same(dict(open_checkpoint(tmp_path / "mean")), mean)
 
