@@ -18,6 +18,7 @@ from stagewise.huggingface.hub import hub_errors as hub_errors
 from stagewise.huggingface.hub import is_hub_name as is_hub_name
 from stagewise.huggingface.hub import model_folder as model_folder
 from stagewise.huggingface.hub import model_folder_on_all_ranks as model_folder_on_all_ranks
+from stagewise.huggingface.hub import repository_facts as repository_facts
 from stagewise.huggingface.local_shards import LocalWeight as LocalWeight
 from stagewise.huggingface.local_shards import local_weights as local_weights
 from stagewise.huggingface.model_config import CONFIG_FILE as CONFIG_FILE

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stagewise.checkpoint.format.index import Shape
+from stagewise.checkpoint.format.tensor_bytes import view_of_box
 from stagewise.checkpoint.save.transformers_record import Assets, is_tokenizer_file
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.huggingface.adapters import adapter_config_file, adapter_keys, base_name
@@ -18,7 +19,7 @@ from stagewise.huggingface.key_mapping import Conversion, Region, conversions_to
 from stagewise.huggingface.merging import Origin, merge_layer, merged_origins, stays_tied
 from stagewise.huggingface.meta_model import MetaModel, keeps_float32, shapes_of
 from stagewise.huggingface.model_config import CONFIG_FILE
-from stagewise.huggingface.safetensors_files import TensorInfo, box_of
+from stagewise.huggingface.safetensors_files import TensorInfo
 from stagewise.names import printable, summarize_names
 
 
@@ -39,7 +40,7 @@ class Output(NamedTuple):
         merged = merge_layer(model, self.layer, inputs)
         stored: dict[str, torch.Tensor] = {}
         for conversion in self.conversions:
-            boxes = [box_of(merged[name], offsets, sizes) for name, offsets, sizes in conversion.regions]
+            boxes = [view_of_box(merged[name], offsets, sizes) for name, offsets, sizes in conversion.regions]
             stored |= to_stored(model.base, conversion, boxes)
         return stored
 

@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 from stagewise.checkpoint.collectives import Collectives, lost_contact_as_error
 from stagewise.checkpoint.format.index import Box, covers_once
+from stagewise.checkpoint.format.tensor_bytes import view_of_box
 from stagewise.errors import IncompleteCheckpointError, KeyCollisionError
 from stagewise.huggingface.key_mapping import Region
 from stagewise.huggingface.local_shards import LocalWeight
-from stagewise.huggingface.safetensors_files import TensorInfo, box_of
+from stagewise.huggingface.safetensors_files import TensorInfo
 from stagewise.names import summarize_names
 
 Holding = Mapping[str, tuple[TensorInfo, Sequence[Box]]]
@@ -121,7 +122,7 @@ class Exchange:
             return self._local(region)
         whole = torch.empty(region.sizes, dtype=dtype, device="cpu")
         for peer, piece, tag in transfers:
-            place = box_of(whole, piece.offsets_from(region.offsets), piece.sizes)
+            place = view_of_box(whole, piece.offsets_from(region.offsets), piece.sizes)
             if peer == self._collectives.rank:
                 place.copy_(self._local(piece))
                 continue
@@ -134,7 +135,7 @@ class Exchange:
     def _local(self, region: Region) -> torch.Tensor:
         for offsets, local in self._weights[region.name].shards:
             if region.overlap(offsets, tuple(local.shape)) == region:
-                return box_of(local, region.offsets_from(offsets), region.sizes)
+                return view_of_box(local, region.offsets_from(offsets), region.sizes)
         raise LookupError(f"this rank does not hold {region}")
 
 

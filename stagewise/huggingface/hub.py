@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Literal
 
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.save.transformers_record import PROCESSOR_FILES, VOCABULARY_FILES, is_asset
@@ -108,22 +109,26 @@ def cached_hub_folder(name: str, alternatives: Sequence[str]) -> Path | None:
 
 def download_from_hub(name: str, choose: Callable[[Collection[str]], Sequence[str]]) -> None:
     """Fetch into the Hub's cache the files that ``choose`` picks from a model's, one after the other."""
-    from huggingface_hub import constants, hf_hub_download
+    from huggingface_hub import hf_hub_download
+
+    held = {each["rfilename"] for each in repository_facts(name, "model").get("siblings") or ()}
+    with hub_errors(name, "model"):
+        for file in choose(held):
+            hf_hub_download(name, file)
+
+
+def repository_facts(name: str, kind: Literal["model", "data set"]) -> dict[str, Any]:
+    """A model's ``siblings`` or a data set's ``sha``. Only a rate limit or a busy server is waited out."""
+    from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, validate_repo_id
 
-    with hub_errors(name, "model"):
+    with hub_errors(name, kind):
         validate_repo_id(name)
-        # HfApi.model_info gives up at the first 429. A Hub that cannot be reached at all is reported at once.
-        listing = http_backoff(
-            "GET",
-            f"{constants.ENDPOINT}/api/models/{name}",
-            headers=build_hf_headers(),
-            timeout=_TIMEOUT_SECONDS,
-            retry_on_exceptions=(),
-        )
-        hf_raise_for_status(listing)
-        for file in choose({each["rfilename"] for each in listing.json().get("siblings") or ()}):
-            hf_hub_download(name, file)
+        # HfApi gives up at the first 429. A Hub that cannot be reached at all is reported at once.
+        url = f"{constants.ENDPOINT}/api/" + (f"models/{name}" if kind == "model" else f"datasets/{name}?expand=sha")
+        answer = http_backoff("GET", url, headers=build_hf_headers(), timeout=_TIMEOUT_SECONDS, retry_on_exceptions=())
+        hf_raise_for_status(answer)
+        return answer.json()
 
 
 @contextmanager

@@ -9,11 +9,11 @@ from torch import nn
 
 from stagewise.checkpoint.format.index import Shape
 from stagewise.checkpoint.format.subclasses.parts import flatten, is_wrapper
+from stagewise.checkpoint.format.tensor_bytes import view_of_box
 from stagewise.checkpoint.state.items import model_keys
 from stagewise.checkpoint.state.shards import shards_of
 from stagewise.checkpoint.state.subclasses import reads_as_its_inner_tensor
 from stagewise.errors import ConfigError
-from stagewise.huggingface.safetensors_files import box_of
 
 
 class LocalWeight(NamedTuple):
@@ -26,7 +26,7 @@ class LocalWeight(NamedTuple):
     def copy_from(self, whole: torch.Tensor) -> None:
         """Fill the shards from the value of the whole tensor."""
         for offsets, local in self.shards:
-            local.copy_(box_of(whole, offsets, tuple(local.shape)))
+            local.copy_(view_of_box(whole, offsets, tuple(local.shape)))
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ import torch
 from stagewise.checkpoint.format.index import Shape
 from stagewise.checkpoint.format.other_writers import HF_SHARD
 from stagewise.checkpoint.format.safetensors_header import DTYPES, read_header
-from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_plain
+from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_plain, view_of_box
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, CorruptCheckpointError
 from stagewise.huggingface.model_config import read_json
@@ -110,14 +110,9 @@ def _read_box(fill: _Fill, start: int, stored: TensorInfo, offsets: Shape, desti
             slab.copy_(loaded)
         else:
             fill(start, view)
-            slab.copy_(box_of(loaded, (0, *offsets[1:]), tuple(slab.shape)))
+            slab.copy_(view_of_box(loaded, (0, *offsets[1:]), tuple(slab.shape)))
         start += len(slab) * row.nbytes
     return None
-
-
-def box_of(tensor: torch.Tensor, offsets: Shape, sizes: Shape) -> torch.Tensor:
-    """A view of the part of ``tensor`` that begins at ``offsets``."""
-    return tensor[tuple(slice(low, low + size) for low, size in zip(offsets, sizes, strict=True))]
 
 
 def header(tensors: Mapping[str, TensorInfo]) -> bytes:

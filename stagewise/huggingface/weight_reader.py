@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import torch
 
 from stagewise.checkpoint.format.index import Shape
+from stagewise.checkpoint.format.tensor_bytes import view_of_box
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.huggingface.adapters import adapter_keys, base_name
@@ -16,7 +17,7 @@ from stagewise.huggingface.local_shards import LocalWeight
 from stagewise.huggingface.meta_model import MetaModel, keeps_float32, shapes_of
 from stagewise.huggingface.model_config import ADAPTER_CONFIG_FILE, CONFIG_FILE, read_json
 from stagewise.huggingface.new_tensors import NewTensors, added_rows, initial_values
-from stagewise.huggingface.safetensors_files import ADAPTER_FILE, SafetensorsFolder, box_of
+from stagewise.huggingface.safetensors_files import ADAPTER_FILE, SafetensorsFolder
 from stagewise.names import printable, summarize_names
 from stagewise.pipeline.layout import Layout
 
@@ -219,8 +220,8 @@ class WeightReader:
             if common := added.overlap(start, tuple(local.shape)):
                 if values is None:
                     values = torch.zeros(sizes) if by_zeros else added_rows(self._files, key, sizes[0], self._seed)
-                destination = box_of(local, common.offsets_from(start), common.sizes)
-                destination.copy_(box_of(values, common.offsets_from(added.offsets), common.sizes))
+                destination = view_of_box(local, common.offsets_from(start), common.sizes)
+                destination.copy_(view_of_box(values, common.offsets_from(added.offsets), common.sizes))
 
     def _read_source(self, source: str, weight: LocalWeight) -> None:
         if source in self.match.converters:
@@ -234,7 +235,7 @@ class WeightReader:
         (key,), (region,) = conversion.stored, conversion.regions
         for offsets, local in weight.shards:
             if common := region.overlap(offsets, tuple(local.shape)):
-                destination = box_of(local, common.offsets_from(offsets), common.sizes)
+                destination = view_of_box(local, common.offsets_from(offsets), common.sizes)
                 start = common.offsets_from(region.offsets)
                 if (dim := conversion.stacked_dim) is not None:
                     destination, start = destination.select(dim, 0), start[:dim] + start[dim + 1 :]

@@ -11,7 +11,7 @@ from stagewise.checkpoint.format.index import Role
 from stagewise.checkpoint.format.key_patterns import container_prefix, split_optimizer_key
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.format.subclasses.entries import is_stored_in_parts
-from stagewise.checkpoint.format.tensor_bytes import same_bits
+from stagewise.checkpoint.format.tensor_bytes import same_bits, view_of_box
 from stagewise.checkpoint.save.transformers_record import RECORD_KEY, Assets
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file, locate_file
@@ -20,7 +20,7 @@ from stagewise.errors import ConfigError, CorruptCheckpointError, IncompleteChec
 from stagewise.huggingface.folder_writer import SHARD_BYTES, Written, bytes_of, write_model_folder
 from stagewise.huggingface.hub import model_folder
 from stagewise.huggingface.model_config import CONFIG_FILE, read_model_config
-from stagewise.huggingface.safetensors_files import TensorInfo, box_of
+from stagewise.huggingface.safetensors_files import TensorInfo
 from stagewise.names import printable, summarize_names
 from stagewise.tools.export import require_whole
 from stagewise.tools.paths import open_step, unused_folder
@@ -99,7 +99,7 @@ def export_pretrained(
                 last_read.clear()
                 last_read.update({region.name: read_tensor(stored, prefix + region.name) for region in regions})
             meter.advance(bytes_of(output))
-            return output.compute(model, [box_of(last_read[name], *box) for name, *box in regions])
+            return output.compute(model, [view_of_box(last_read[name], *box) for name, *box in regions])
 
         return dataclasses.replace(
             write_model_folder(folder, plan.outputs, compute, files, shard_bytes), notes=plan.notes

@@ -4,7 +4,7 @@ import re
 
 from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.run.step_folders import find_run
+from stagewise.checkpoint.run.step_folders import address_of, find_run
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
 from stagewise.checkpoint.storage.files import is_file
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX
@@ -67,9 +67,5 @@ def unused_folder(path: PathLike | Store, *inputs: Store) -> Store:
 
 def require_outside(output: Store, *inputs: Store) -> None:
     for source in inputs:
-        if f"{_resolved(output)}/".startswith(f"{_resolved(source)}/"):
+        if f"{address_of(output)}/".startswith(f"{address_of(source)}/"):
             raise ConfigError(f"{output} lies in the input {source}, which is never changed. Write it somewhere else.")
-
-
-def _resolved(store: Store) -> str:
-    return str(store.path.resolve()) if isinstance(store, LocalStore) else str(store)

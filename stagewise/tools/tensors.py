@@ -77,11 +77,6 @@ def same_value(one: object, other: object) -> bool:
     return fingerprint(one) == fingerprint(other)  # A generator has no ==, and a deque's fails on tensors.
 
 
-def cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    """Change the precision of a floating-point tensor. Counters and masks stay as they are."""
-    return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
-
-
 def dtype_name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.") if dtype else "value"
 

@@ -19,6 +19,7 @@ from stagewise.checkpoint.format.index_parts import IndexRoot, Part, index_file_
 from stagewise.checkpoint.format.set_aside import ASIDE_MARKER, clear_for_a_save
 from stagewise.checkpoint.format.sharded_index.encoder import EncodedIndex
 from stagewise.checkpoint.format.sharded_index.reader import IndexReader
+from stagewise.checkpoint.storage.files import read_range
 from stagewise.checkpoint.storage.store import TEMPORARY_PREFIX, Store
 from stagewise.errors import (
     CheckpointNotFoundError,
@@ -73,15 +74,14 @@ def commit(store: Store, contents: Contents, index: EncodedIndex) -> None:
     """Make ``contents``, whose data files are durable by now, the folder's checkpoint."""
     raw_manifest = manifest.encode(contents, index.root, index.metadata)
     _check_size(store, MANIFEST, len(raw_manifest))
+    index_file = index_file_name(contents.save_id)
 
     def write_index() -> None:
-        with store.create(
-            index_file_name(contents.save_id), len(index.index_file)
-        ) as sink:  # It counts only once named.
+        with store.create(index_file, len(index.index_file)) as sink:  # It counts only once named.
             sink.write(index.index_file)
 
     _require_own_marker(store, contents)  # Also before the index, which nobody would clear away.
-    store.attempt("write", index_file_name(contents.save_id), write_index)
+    store.attempt("write", index_file, write_index)
     _require_own_marker(store, contents)
     if (old := store.read(METADATA)) is not None:
         store.put(OLD_METADATA, old)
@@ -215,7 +215,7 @@ def _read_foreign(store: Store) -> Contents:
             raise CheckpointNotFoundError(f"{store} holds a save that never finished. Use an earlier checkpoint.")
         problem = f"is not a checkpoint: it has no {METADATA}" if names else "is missing, empty or not a folder"
         raise CheckpointNotFoundError(f"{store} {problem}. Give the folder of one step, such as checkpoint/step-100.")
-    if _is_oversized(store, METADATA) and dcp_metadata.TAG.encode() in _read_head(store, METADATA):
+    if _is_oversized(store, METADATA) and dcp_metadata.TAG.encode() in read_range(store, METADATA, 0, _HEAD_BYTES):
         raise _lost_manifest(store)
     raw = _read_index(store, OLD_METADATA) or _read_index(store, METADATA)
     if raw is None:
@@ -236,7 +236,7 @@ def _lost_manifest(store: Store) -> CorruptCheckpointError:
 
 def _metadata_is_of(store: Store, save_id: str) -> bool:
     """Format 2 has the id at the start of ``.metadata``, which may have any size. Format 1 has it at the end."""
-    raw = _read_head(store, METADATA) if _is_oversized(store, METADATA) else store.read(METADATA)
+    raw = read_range(store, METADATA, 0, _HEAD_BYTES) if _is_oversized(store, METADATA) else store.read(METADATA)
     return save_id.encode() in (raw or b"")
 
 
@@ -244,28 +244,14 @@ def _is_oversized(store: Store, name: str) -> bool:
     return (store.size(name) or 0) > manifest.MAX_BYTES
 
 
-def _read_head(store: Store, name: str) -> bytes:
-    def read() -> bytes:
-        view = memoryview(bytearray(_HEAD_BYTES))
-        with contextlib.closing(store.open(name)) as source:
-            return bytes(view[: source.read_into(view, 0)])
-
-    return store.attempt("read", name, read)
-
-
 def _checksum_of(store: Store, name: str) -> str | None:
     size = store.size(name)
     if size is None or size <= _READ_BYTES:
         return None if (raw := store.read(name)) is None else xxhash.xxh3_64_hexdigest(raw)
-
-    def read() -> str:
-        digest, view = xxhash.xxh3_64(), memoryview(bytearray(_READ_BYTES))
-        with contextlib.closing(store.open(name)) as source:
-            for offset in range(0, size, _READ_BYTES):
-                digest.update(view[: source.read_into(view[: size - offset], offset)])
-        return digest.hexdigest()
-
-    return store.attempt("read", name, read)
+    digest = xxhash.xxh3_64()
+    for offset in range(0, size, _READ_BYTES):
+        digest.update(read_range(store, name, offset, min(_READ_BYTES, size - offset)))
+    return digest.hexdigest()
 
 
 def _marked_id(store: Store, names: list[str]) -> str | None:

@@ -1,6 +1,5 @@
 """The head of safetensors data: a length, then JSON that gives each tensor's dtype, shape and place."""
 
-import contextlib
 import json
 import math
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import torch
 
 from stagewise.checkpoint.format.index import Shape
 from stagewise.checkpoint.storage import Store
+from stagewise.checkpoint.storage.files import read_range
 from stagewise.errors import ConfigError, CorruptCheckpointError, UnsupportedCheckpointError
 from stagewise.names import printable
 
@@ -52,16 +52,10 @@ class StoredTensor(NamedTuple):
 def read_header(store: Store, file: str, offset: int = 0) -> tuple[dict[str, StoredTensor], Any]:
     """The tensors of the data that begins at ``offset``, and the writer's free-form metadata."""
     where = printable(f"{store}/{file}")
-
-    def read(start: int, count: int) -> bytearray:
-        raw = bytearray(count)
-        with contextlib.closing(store.open(file)) as source:
-            return raw[: source.read_into(memoryview(raw), start)]
-
     length = store.size(file)
     if length is None:
         raise CorruptCheckpointError(f"{where} is missing. {_REMEDY}")
-    head = store.attempt("read", file, lambda: read(offset, 9))
+    head = read_range(store, file, offset, 9)
     if head.startswith(b"version "):
         raise ConfigError(f"{where} is a Git LFS pointer. Fetch it with `git lfs pull`.")
     if len(head) == 9 and head[8:] != b"{":
@@ -71,7 +65,7 @@ def read_header(store: Store, file: str, offset: int = 0) -> tuple[dict[str, Sto
         raise CorruptCheckpointError(f"{where} is cut short within its header. {_REMEDY}")
     tensors = {}
     try:
-        header = json.loads(store.attempt("read", file, lambda: read(offset + 8, size)))
+        header = json.loads(read_range(store, file, offset + 8, size))
         metadata = header.pop("__metadata__", None)
         for key, facts in header.items():
             if facts["dtype"] not in DTYPES:

@@ -13,6 +13,7 @@ from stagewise.checkpoint.format.chunk_reader import ChunkReader
 from stagewise.checkpoint.format.folder_names import step_number
 from stagewise.checkpoint.format.index import Box, Entry, Shape, covers_once
 from stagewise.checkpoint.format.other_writers import HF_SHARD
+from stagewise.checkpoint.format.tensor_bytes import view_of_box
 from stagewise.checkpoint.storage import PathLike, Store, open_store
 from stagewise.errors import (
     CheckpointNotFoundError,
@@ -76,8 +77,7 @@ class StoredCheckpoint:
         self.check_coverage(name)
         tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
         for chunk in entry.chunks:
-            box = tuple(slice(low, low + size) for low, size in zip(chunk.offsets, chunk.sizes, strict=True))
-            self.chunks.read_box(name, chunk, entry.dtype, (0,) * len(box), tensor[box])
+            self.chunks.read_box(name, chunk, entry.dtype, (0,) * tensor.ndim, view_of_box(tensor, *chunk[:2]))
         return tensor
 
     def check_coverage(self, name: str) -> None:

@@ -1,6 +1,7 @@
 """A tensor's bytes, with no copy where its memory allows."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -36,6 +37,11 @@ def host_bytes(tensor: torch.Tensor) -> memoryview:
     array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     array.keep_alive = tensor  # type: ignore[attr-defined]
     return memoryview(array).cast("B")
+
+
+def view_of_box(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
+    """The part of ``tensor`` that begins at ``offsets``."""
+    return tensor[tuple(slice(low, low + size) for low, size in zip(offsets, sizes, strict=True))]
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

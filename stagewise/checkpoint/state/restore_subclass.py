@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from stagewise.checkpoint.format.index import Box
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.format.subclasses.context import SubclassError, class_name, map_container
 from stagewise.checkpoint.format.subclasses.entries import StoredSubclass
 from stagewise.checkpoint.format.subclasses.parts import copy_to, flatten, unflatten
+from stagewise.checkpoint.format.tensor_bytes import view_of_box
 from stagewise.checkpoint.state.fingerprint import fingerprint
 from stagewise.checkpoint.state.shards import box_of
 from stagewise.checkpoint.state.subclasses import local_tensor
@@ -46,7 +46,7 @@ class SubclassRestore:
 
     def match_plain(self) -> None:
         """The subclass converts the values itself, as in ``load_state_dict``. A copy shows first whether it can."""
-        plain = _cut(self._stored.read(self._name), box_of(self._name, self._tensor))
+        plain = view_of_box(self._stored.read(self._name), *box_of(self._name, self._tensor))
         try:
             converted = copy_to(self._parts, self._local.device)
             with torch.no_grad():
@@ -83,10 +83,6 @@ class SubclassRestore:
         if self._has_other_numbers:
             unflatten(record, live)  # So that ``apply`` cannot fail.
         self._record = record
-
-
-def _cut(whole: torch.Tensor, box: Box) -> torch.Tensor:
-    return whole[tuple(slice(low, low + size) for low, size in zip(*box, strict=True))]
 
 
 def _spelled(kind: str, dtype: torch.dtype, shape: tuple[int, ...]) -> str:

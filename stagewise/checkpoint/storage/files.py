@@ -1,4 +1,4 @@
-"""Single files by path: where one is, and writing a large one whole or not at all."""
+"""Single files: where one is, reading a part of one, and writing a large one whole or not at all."""
 
 import contextlib
 import os
@@ -18,6 +18,17 @@ def locate_file(path: PathLike) -> tuple[Store, str]:
 
 def is_file(store: Store) -> bool:
     return store.size("") is not None
+
+
+def read_range(store: Store, name: str, offset: int, length: int) -> bytes:
+    """It is shorter than ``length`` if the file ends sooner."""
+
+    def read() -> bytes:
+        view = memoryview(bytearray(length))
+        with contextlib.closing(store.open(name)) as source:
+            return bytes(view[: source.read_into(view, offset)])
+
+    return store.attempt("read", name, read)
 
 
 @contextlib.contextmanager

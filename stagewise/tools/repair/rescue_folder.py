@@ -9,6 +9,7 @@ import torch
 
 from stagewise.checkpoint.format.index import Box, Chunk, Role, covers_once
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
+from stagewise.checkpoint.format.tensor_bytes import view_of_box
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import IncompleteCheckpointError
 from stagewise.names import fold_numbers, summarize_names
@@ -103,7 +104,6 @@ def _assemble(name: str, shards: Shards) -> torch.Tensor:
     entry = next(iter(shards.values()))[0].contents.entries[name]
     tensor = torch.empty(entry.shape, dtype=entry.dtype)
     for (offsets, sizes), (copy, chunk) in shards.items():
-        region = tuple(slice(low, low + size) for low, size in zip(offsets, sizes, strict=True))
         with copy.chunks as reader:  # A job can have more ranks than a process may have open files.
-            reader.read_box(name, chunk, tensor.dtype, (0,) * len(sizes), tensor[region])
+            reader.read_box(name, chunk, tensor.dtype, (0,) * len(sizes), view_of_box(tensor, offsets, sizes))
     return tensor

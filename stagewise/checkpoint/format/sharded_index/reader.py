@@ -21,6 +21,7 @@ from stagewise.checkpoint.format.index import (
 )
 from stagewise.checkpoint.format.index_parts import IndexRoot, Part, index_file_name
 from stagewise.checkpoint.format.manifest import must_make_sense
+from stagewise.checkpoint.storage.files import read_range
 from stagewise.checkpoint.storage.store import Store
 from stagewise.errors import CorruptCheckpointError, OutageError, StorageError
 from stagewise.names import printable
@@ -163,13 +164,7 @@ class IndexReader:
         size = self._store.size(file)
         if size is None:
             raise CorruptCheckpointError(f"{self._store}/{printable(file)} is missing.")
-
-        def read() -> bytes:
-            view = memoryview(bytearray(length))
-            with contextlib.closing(self._store.open(file)) as source:
-                return bytes(view[: source.read_into(view, offset)])
-
-        if size < offset + length or len(raw := self._store.attempt("read", file, read)) < length:
+        if size < offset + length or len(raw := read_range(self._store, file, offset, length)) < length:
             raise CorruptCheckpointError(f"{self._store}/{printable(file)} is cut short: it ends at byte {size}.")
         return raw
 

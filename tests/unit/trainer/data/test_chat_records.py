@@ -77,7 +77,7 @@ def test_a_registered_processor_may_return_a_record_or_its_messages(processor, r
 
 def test_conversations_on_the_hub_are_all_checked_before_the_launch(monkeypatch):
     rows = {"owner/good": records(), "owner/bad": [*records() * 1000, {"messages": turns("no answer")}]}
-    monkeypatch.setattr(hub, "_ask_for_revision", lambda name: "commit")
+    monkeypatch.setattr(hub, "repository_facts", lambda name, kind: {"sha": "commit"})
     monkeypatch.setattr(
         datasets, "load_dataset", lambda name, *_, **__: datasets.Dataset.from_list(rows[name]).to_iterable_dataset()
     )
