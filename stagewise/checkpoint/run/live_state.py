@@ -14,11 +14,10 @@ from stagewise.checkpoint.load.loader import LoadReport, load
 from stagewise.checkpoint.run.step_arguments import checked, merged_metrics
 from stagewise.checkpoint.run.step_order import SavedStep
 from stagewise.checkpoint.run.step_records import kinds_of_state
-from stagewise.checkpoint.save.saver import empty_contents
-from stagewise.checkpoint.save.transformers_record import transformers_details
+from stagewise.checkpoint.save.saver import empty_contents, record_model
+from stagewise.checkpoint.save.transformers_record import trained_beside_adapter
 from stagewise.checkpoint.state.items import Item, Models, as_parts, collect
 from stagewise.checkpoint.state.optimizers import Optimizers, as_optimizers
-from stagewise.checkpoint.state.provenance import provenance
 from stagewise.checkpoint.state.shards import LocalShard, local_shards
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError
@@ -88,14 +87,14 @@ class LiveState:
             arguments = checked(step, metrics)
             contents = empty_contents(self.layout, self.degrees, {"step": step, **(details or {})})
         with collectives.all_or_none("collecting the state"):
-            held = local_shards(items())
-        given = collectives.gather((arguments, kinds_of_state((info.name, info.kind.role) for info, _, _ in held)))
+            held, parts = local_shards(items()), as_parts(self.model)
+            trained = trained_beside_adapter(parts)
+        kinds = kinds_of_state((info.name, info.kind.role) for info, _, _ in held)
+        given = collectives.gather((arguments, kinds, trained))
         holds: frozenset[str] = frozenset()
         with collectives.coordinator_decides("checking the arguments"):
             if collectives.is_coordinator:
-                parts = as_parts(self.model)
-                contents.metrics = merged_metrics([own for own, _ in given])
-                contents.details = {**transformers_details(parts), **contents.details}
-                contents.provenance = provenance(parts)
-                holds = holds.union(*(kinds for _, kinds in given))
+                all_arguments, all_kinds, all_trained = zip(*given, strict=True)
+                contents.metrics, holds = merged_metrics(all_arguments), holds.union(*all_kinds)
+                record_model(contents, parts, all_trained)
         return Captured(SavedStep(step, collectives.broadcast(holds)), held, contents, started)

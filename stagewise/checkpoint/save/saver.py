@@ -3,12 +3,14 @@
 import io
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.checkpoint.planner import WriteItem
 
 from stagewise.checkpoint.audit.auditor import Auditor, check_agreement
@@ -25,7 +27,7 @@ from stagewise.checkpoint.save.descriptions import AuditDescription, as_json_dat
 from stagewise.checkpoint.save.frozen_weights import FrozenApart, FrozenFile
 from stagewise.checkpoint.save.planner import AssignedShardsPlanner, write_items
 from stagewise.checkpoint.save.staging import Stager
-from stagewise.checkpoint.save.transformers_record import transformers_details
+from stagewise.checkpoint.save.transformers_record import trained_beside_adapter, transformers_details
 from stagewise.checkpoint.save.writer import AtomicStorageWriter
 from stagewise.checkpoint.state.items import Item, Models, as_parts, collect, layout_of
 from stagewise.checkpoint.state.optimizers import Optimizers
@@ -161,6 +163,12 @@ def empty_contents(
     return Contents({}, layout=layout, degrees=as_json_data(degrees), details=as_json_data(details or {}))
 
 
+def record_model(contents: Contents, parts: Sequence[nn.Module], trained: Iterable[list[str]]) -> None:
+    """On the coordinator: add what the model is and where it came from. ``trained`` has a list from each rank."""
+    contents.details = {**transformers_details(parts, chain.from_iterable(trained)), **contents.details}
+    contents.provenance = provenance(parts)
+
+
 def _serialized(shard: LocalShard) -> LocalShard:
     if shard.info.dtype or values.is_simple(shard.value):
         return shard
@@ -214,11 +222,12 @@ def save(
         _last_saver.key, _last_saver.saver = key, Saver(collectives)
     saver: Saver = _last_saver.saver
     with collectives.all_or_none("checking the arguments"):
-        layout = layout_of(model, layout)
+        parts, layout = as_parts(model), layout_of(model, layout)
         store, contents = open_store(path), empty_contents(layout, degrees, details)
-        if collectives.is_coordinator:
-            contents.details = {**transformers_details(as_parts(model)), **contents.details}
-            contents.provenance = provenance(as_parts(model))
+        own_trained = trained_beside_adapter(parts)
+    trained = collectives.gather(own_trained)
+    if collectives.is_coordinator:
+        record_model(contents, parts, trained)
     held = saver.collect(lambda: collect(model, optimizer, extra, per_rank, collectives.rank))
     non_finite = find_on_all_ranks(collectives, held)
     if non_finite.names:

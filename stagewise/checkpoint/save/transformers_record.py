@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -193,6 +193,12 @@ def trainable_names(parts: Sequence[nn.Module]) -> list[str]:
     return [key.name for keys in keys_by_parameter(parts).values() for key in keys if key.value.requires_grad]
 
 
+def trained_beside_adapter(parts: Sequence[nn.Module]) -> list[str]:
+    """The weights of a peft model's parts that train and are not LoRA's. An export of the adapter needs them too."""
+    has_adapter = bool(parts) and transformers_model(parts[0])[1] is not None
+    return [name for name in trainable_names(parts) if ".lora_" not in name] if has_adapter else []
+
+
 def own_generation_config(model: Any) -> Any:
     """The model's generation config, unless it is only what ``from_config`` derives from the model's config."""
     config = getattr(model, "generation_config", None)
@@ -201,17 +207,20 @@ def own_generation_config(model: Any) -> Any:
     return config
 
 
-def transformers_details(parts: Sequence[nn.Module]) -> dict[str, Any]:
-    """The ``details`` that describe the model of these parts: none, unless it is one of transformers."""
+def transformers_details(parts: Sequence[nn.Module], trained: Iterable[str]) -> dict[str, Any]:
+    """The ``details`` that describe the model of these parts: none, unless it is one of transformers.
+
+    ``trained`` has what ``trained_beside_adapter`` gave on all ranks.
+    """
     try:
         model, peft_model = transformers_model(parts[0]) if parts else (None, None)
-        return {RECORD_KEY: _record(parts, model, peft_model)} if model is not None else {}
+        return {RECORD_KEY: _record(parts, model, peft_model, trained)} if model is not None else {}
     except Exception as error:  # The weights matter more, so nothing here may fail a save.
         logger.warning("The checkpoint will not record its model (%s). To export it, pass --config.", error)
         return {}
 
 
-def _record(parts: Sequence[nn.Module], model: Any, peft_model: Any) -> dict[str, Any]:
+def _record(parts: Sequence[nn.Module], model: Any, peft_model: Any, trained: Iterable[str]) -> dict[str, Any]:
     assets, generation = assets_of(model), own_generation_config(model)
     record = {
         "architecture": architecture_of(model).__name__,
@@ -226,6 +235,6 @@ def _record(parts: Sequence[nn.Module], model: Any, peft_model: Any) -> dict[str
         record["adapters"] = json.loads(json.dumps(adapters, default=sorted))  # Target modules are a set.
         record["active_adapters"] = list(peft_model.active_adapters)
         record["absent"] = list(assets.absent) if assets else []
-        record["trainable"] = [name for name in trainable_names(parts) if ".lora_" not in name]
+        record["trainable"] = sorted(set(trained))
         record["merged"] = is_merged(parts)
     return record

@@ -131,6 +131,26 @@ def test_a_lora_model_starts_as_its_base_resumes_and_exports_an_adapter(ranks, t
 
 
 @torch.no_grad()
+def unfreeze_the_last_norm(source, folder):
+    (part,), layout = empty_stages(source, 2, [dist.get_rank()], peft.LoraConfig(target_modules=["q_proj"]))
+    stagewise.load_pretrained(source, model=[part], layout=layout)
+    if dist.get_rank() == 1:
+        part.base_model.model.model.norm.weight.requires_grad_().mul_(2)
+    stagewise.save(folder / "alone", model=[part], layout=layout)
+    with stagewise.Checkpointer(folder, model=[part], layout=layout) as checkpoints:
+        checkpoints.save(1)
+
+
+def test_an_adapters_export_has_the_base_weights_that_a_later_stage_trained_with_no_optimizer_state(ranks, tmp_path):
+    norm = make_source(tmp_path / "source").model.norm.weight
+    ranks(2).run(unfreeze_the_last_norm, tmp_path / "source", tmp_path / "run")
+    for step in ("alone", "step-1"):
+        export_pretrained(tmp_path / "run" / step, tmp_path / step)
+        adapted = peft.PeftModel.from_pretrained(loaded(tmp_path / "source"), tmp_path / step)
+        assert torch.equal(adapted.base_model.model.model.norm.weight, 2 * norm), step
+
+
+@torch.no_grad()
 def sharded_adapter_run(source, out, config):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
     torch.manual_seed(5 + dist.get_rank())
