@@ -1,6 +1,7 @@
 """``PipelineMixin``: the stock trainer's loop, with each step's accumulated batches as a pipeline's microbatches."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -39,6 +40,8 @@ class PipelineMixin(SavingHooks):
     """
 
     _understood: tuple[type, ...] = (Seq2SeqTrainer,)
+    _evaluated: tuple[dict[str, float], int] = {}, 0
+    """The metrics of the last evaluation, and its number of samples."""
 
     def __init__(
         self,
@@ -212,6 +215,27 @@ class PipelineMixin(SavingHooks):
         return sum(parameter.numel() for parameter in self._whole.parameters() if parameter.requires_grad)
 
     # Evaluation
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)
+        self._evaluated = output.metrics, output.num_samples
+        return output
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        self._correct_evaluation_speed(logs)
+        super().log(logs, *args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().predict(*args, **kwargs)
+        self._correct_evaluation_speed(output.metrics)
+        return output
+
+    def _correct_evaluation_speed(self, logs: dict[str, float]) -> None:
+        """After the loop, the stock trainer counts its steps as if each rank had read batches of its own."""
+        metrics, samples = self._evaluated
+        for key in [key for key in metrics if key.endswith("_steps_per_second") and key in logs]:
+            steps = math.ceil(samples / (self.args.eval_batch_size * self._replica.count))
+            logs[key] = metrics[key] = round(steps / metrics[key.replace("_steps_per_second", "_runtime")], 3)
 
     def prediction_step(
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: Any = None, **options: Any

@@ -77,10 +77,18 @@ def cases(by_name, on_each_change):
 MAIN_CASES = ("causal LM", "classifier", "encoder-decoder", "chats and LoRA", "packed chats and LoRA")
 
 
+def evaluation_steps(result):
+    """The steps that each evaluation's and prediction's speed stands for."""
+    reports = [("eval", log) for log in result.logs if "eval_runtime" in log]
+    reports += [("test", result.predictions.metrics)] if result.predictions else []
+    return [round(log[f"{prefix}_steps_per_second"] * log[f"{prefix}_runtime"]) for prefix, log in reports]
+
+
 def compare(ranks, job, folder, replicas, **bounds):
     stock = ranks(replicas).run(run, job, folder / "stock")[0]
     ours = ranks(2 * replicas).run(run, job, folder / "ours", 2)
     assert_same_run(ours[0], stock, **bounds)
+    assert evaluation_steps(ours[0]) == evaluation_steps(stock) != []
     for result in ours if job.predicts else ():
         assert len(result.predictions.predictions) == 7
         np.testing.assert_allclose(result.predictions.predictions, stock.predictions.predictions, atol=1e-4)
