@@ -5,6 +5,9 @@ import os
 from typing import Any, NamedTuple
 
 import torch
+from torchtitan.components.optimizer import build_optimizers_with_moe_load_balancing
+from torchtitan.protocols.model import BaseModelArgs
+from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise import ConfigError
 from stagewise.checkpoint import PathLike, Store
@@ -22,13 +25,14 @@ from stagewise.tools import (
     open_step,
     read_tensor,
 )
-from torchtitan.stagewise.config import load_config
+from torchtitan.stagewise.config import JobConfig, load_config
 from torchtitan.stagewise.convert.assets import asset_files, find_tokenizer, tokenizer_details
 from torchtitan.stagewise.convert.names import NameMapping
 from torchtitan.stagewise.data import build_tokenizer
 from torchtitan.stagewise.models.from_hf_config import hf_config, model_from_config
 from torchtitan.stagewise.models.hf_repository import config_of
 from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record, resolve_model
+from torchtitan.stagewise.models.transformers_model import is_transformers_model
 
 
 class _Weight(NamedTuple):
@@ -74,6 +78,20 @@ def export_to_hf(
             return mapping.to_hf(weight.ours, whole) if weight.ours else dict.fromkeys(weight.tensors, whole)
 
         return dataclasses.replace(write_model_folder(folder, weights, compute, files, shard_bytes), notes=notes)
+
+
+def check_last_export(config: JobConfig, spec: TrainSpec, model_args: BaseModelArgs, model: torch.nn.Module) -> None:
+    """Before a job starts: refuse the export that would fail after its last step."""
+    settings = config.checkpoint
+    if not (settings.enable and settings.last_save_in_hf) or settings.load_only or is_transformers_model(model):
+        return
+    pieces = NameMapping(spec, model_args).pieces
+    biases = [name for name, theirs in pieces.items() if name.endswith("expert_bias") and not theirs]
+    if biases and spec.build_optimizers_fn is build_optimizers_with_moe_load_balancing:  # Others leave them at zero.
+        raise ConfigError(
+            f"Hugging Face's model has no {summarize_names(biases)}, which this job trains. Turn "
+            'checkpoint.last_save_in_hf off and export to a .pt file, or train with model.name = "transformers".'
+        )
 
 
 def _model_of(stored: StoredCheckpoint, config: PathLike | None, tokenizer: str | None) -> tuple[Any, list[str]]:
