@@ -120,8 +120,7 @@ class Checkpointer:
     def audit(self) -> None:
         """Check ownership and completeness now, so that a wrong split costs seconds and not the first interval."""
         self._begin("audit")
-        saver = self._tiers.saver
-        saver.audit(saver.collect(self._live.items), self._live.layout)
+        self._tiers.saver.audit(self._live.items, self._live.layout)
 
     def require_finite(self) -> None:
         """Raise ``NonFiniteError`` on all ranks if the weights have diverged, as ``save`` and ``snapshot`` would.
@@ -181,8 +180,8 @@ class Checkpointer:
         whose run was not resumed, raise ``ConfigError``. Both come at once, in the background too, and write nothing.
         """
         self._begin_save()
-        captured = self._capture(step, partial(self._live.items, extra, per_rank), details, metrics)
-        return self._tiers.save(captured, with_snapshot=True)
+        captured = self._live.capture(step, partial(self._live.items, extra, per_rank), details, metrics)
+        return self._tiers.save(self._admitted(captured), with_snapshot=True)
 
     def save_items(
         self,
@@ -194,7 +193,7 @@ class Checkpointer:
     ) -> SaveReport | None:
         """As ``save``, for callers that choose or convert the named state themselves. It takes no snapshot."""
         self._begin_save()
-        return self._tiers.save(self._capture(step, items, details, metrics), with_snapshot=False)
+        return self._tiers.save(self._admitted(self._live.capture(step, items, details, metrics)), with_snapshot=False)
 
     def snapshot(
         self,
@@ -214,7 +213,8 @@ class Checkpointer:
         self._refuse_to_wait("snapshot")
         self.raise_if_failed()
         snapshots.wait()
-        self._tiers.snapshot(snapshots, self._capture(step, partial(self._live.items, extra, per_rank), details, None))
+        captured = self._live.capture(step, partial(self._live.items, extra, per_rank), details, None)
+        self._tiers.snapshot(snapshots, self._admitted(captured))
 
     def wait(self) -> SaveReport | None:
         """Block until what is saved in the background is committed, and raise its error if it failed."""
@@ -245,19 +245,12 @@ class Checkpointer:
         report = self._live.load(source, exclude, require_optimizer)
         return report, self._divergence.after_load(report.provenance, exclude)
 
-    def _capture(
-        self,
-        step: int,
-        items: Callable[[], list[Item]],
-        details: Mapping[str, Any] | None,
-        metrics: Mapping[str, SupportsFloat] | None,
-    ) -> Captured:
-        """Collect the state, and refuse it if it must not join the run."""
-        captured = self._live.capture(step, items, details, metrics)
+    def _admitted(self, captured: Captured) -> Captured:
+        """Refuse state that must not join the run."""
         if self._order.newest is None and (recorded := start_without_resume(self._tiers, self._order)) is not None:
             self._divergence.accepted = recorded
-        self._order.require_not_earlier(step)
-        non_finite = self._divergence.check(captured.held, f"at step {step}")
+        self._order.require_not_earlier(captured.step)
+        non_finite = self._divergence.check(captured.held, f"at step {captured.step}")
         captured.contents.provenance = {**captured.contents.provenance, **non_finite.to_provenance()}
         return captured
 

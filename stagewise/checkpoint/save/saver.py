@@ -101,9 +101,9 @@ class Saver:
         with self._collectives.all_or_none("collecting the state"):
             return local_shards(items())
 
-    def audit(self, held: list[LocalShard], layout: Layout | None) -> None:
+    def audit(self, items: Callable[[], list[Item]], layout: Layout | None) -> None:
         """Check ownership and completeness, and write nothing."""
-        self._auditor.check_names(held, layout)
+        self._auditor.check_names(self.collect(items), layout)
 
     def prepare(self, store: Store, held: list[LocalShard], layout: Layout | None) -> AuditedState:
         """Audit the state. What the audit refuses is rescued beside ``store``."""
