@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.format.folder_names import is_set_aside
 from stagewise.checkpoint.format.index import Chunk, Contents, Entry, Role, Shape
 from stagewise.checkpoint.format.key_patterns import split_optimizer_key, stage_prefix, without_stage_prefix
-from stagewise.checkpoint.format.set_aside import is_set_aside
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.save.transformers_record import without_assets

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import xxhash
 
 from stagewise.checkpoint.format import dcp_metadata, manifest, other_writers
+from stagewise.checkpoint.format.folder_names import ASIDE_MARKER, clear_for_a_save
 from stagewise.checkpoint.format.index import Contents
 from stagewise.checkpoint.format.index_parts import IndexRoot, Part, index_file_name
-from stagewise.checkpoint.format.set_aside import ASIDE_MARKER, clear_for_a_save
 from stagewise.checkpoint.format.sharded_index.encoder import EncodedIndex
 from stagewise.checkpoint.format.sharded_index.reader import IndexReader
 from stagewise.checkpoint.storage.files import read_range

@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stagewise.checkpoint.format.set_aside import set_aside
+from stagewise.checkpoint.format.folder_names import set_aside
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.load.loader import LoadReport
 from stagewise.checkpoint.run.divergence import accepted_in
 from stagewise.checkpoint.run.local_tier.lineage import LINEAGE_FILE, SnapshotName
 from stagewise.checkpoint.run.local_tier.snapshots import Snapshot, Snapshots
 from stagewise.checkpoint.run.local_tier.survey import Survey, survey
+from stagewise.checkpoint.run.step_folders import state_held_by
 from stagewise.checkpoint.run.step_order import SavedStep, StepOrder
-from stagewise.checkpoint.run.step_records import state_held_by
 from stagewise.checkpoint.run.tiers import Tiers
 from stagewise.checkpoint.storage import Store, store
 from stagewise.errors import CheckpointNotFoundError, CorruptCheckpointError, NonFiniteError, StorageError

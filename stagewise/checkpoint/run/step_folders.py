@@ -1,22 +1,26 @@
-"""A run's folder of ``step-N`` checkpoints: which steps count, and which to delete."""
+"""A run's folder of ``step-N`` checkpoints: which steps count, what each records for retention, and which to delete."""
 
 import contextlib
+import dataclasses
+import json
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from stagewise.checkpoint.format import commit
-from stagewise.checkpoint.format.folder_names import step_name, step_number
-from stagewise.checkpoint.format.set_aside import is_set_aside
+from stagewise.checkpoint.format.folder_names import is_set_aside, step_name, step_number
+from stagewise.checkpoint.format.index import GROUPS_PREFIX, Contents, Role
+from stagewise.checkpoint.format.manifest import must_make_sense
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.run.retention import Retention, StepRecord, plan_retention
-from stagewise.checkpoint.run.step_records import RULES_FILE, add_rules, recorded_settings, step_record
+from stagewise.checkpoint.run.retention import KeepBest, Retention, Rule, StepRecord, is_count, plan_retention
 from stagewise.checkpoint.storage import LocalStore, PathLike, Store, open_store
-from stagewise.errors import CorruptCheckpointError, OutageError, StagewiseError, StorageError
+from stagewise.errors import ConfigError, CorruptCheckpointError, OutageError, StagewiseError, StorageError
 from stagewise.names import printable
 
 logger = logging.getLogger("stagewise")
+RULES_FILE = ".kept-by"
+"""In a step that is kept by a rule of another launch than the one that saved it."""
 
 
 class _Committed(NamedTuple):
@@ -148,3 +152,40 @@ def _may_hold_checkpoint(store: Store) -> bool:
         raise
     except StagewiseError:
         return True
+
+
+def kinds_of_state(keys: Iterable[tuple[str, Role]]) -> frozenset[str]:
+    """An optimizer that has only its hyperparameters is no stand-in for one that has state."""
+    return frozenset(role.value for name, role in keys if not name.startswith(GROUPS_PREFIX))
+
+
+def state_held_by(contents: Contents) -> frozenset[str]:
+    return kinds_of_state((name, entry.role) for name, entry in contents.entries.items())
+
+
+def recorded_settings(provenance: Mapping[str, Any]) -> Retention | None:
+    """``None`` unless a ``Checkpointer`` saved it."""
+    with contextlib.suppress(LookupError, TypeError, AttributeError, ConfigError):
+        return Retention.from_json(provenance["retention"])
+    return None
+
+
+def step_record(stored: StoredCheckpoint) -> StepRecord:
+    settings = recorded_settings(stored.contents.provenance)
+    rules = _added_rules(stored.store) | (settings.lasting_rules if settings else frozenset())
+    return StepRecord(stored.contents.metrics, state_held_by(stored.contents), rules)
+
+
+def add_rules(store: Store, record: StepRecord, rules: Iterable[Rule]) -> StepRecord:
+    record = dataclasses.replace(record, rules=record.rules.union(rules))
+    store.put(RULES_FILE, json.dumps(sorted(record.rules, key=str), default=dataclasses.asdict).encode())
+    return record
+
+
+def _added_rules(store: Store) -> frozenset[Rule]:
+    if (raw := store.read(RULES_FILE)) is None:
+        return frozenset()
+    complaint = f"{store}/{RULES_FILE} was changed or cut short"
+    with must_make_sense(complaint), contextlib.suppress(ConfigError):
+        return frozenset(rule if is_count(rule) and rule else KeepBest(**rule) for rule in json.loads(raw))
+    raise CorruptCheckpointError(f"{complaint}.")

@@ -15,8 +15,8 @@ from stagewise.checkpoint.run.local_tier.promotion import promote
 from stagewise.checkpoint.run.local_tier.snapshots import Snapshot, Snapshots
 from stagewise.checkpoint.run.local_tier.tier import LocalTier
 from stagewise.checkpoint.run.locked_folder import LockedFolder
+from stagewise.checkpoint.run.step_folders import state_held_by
 from stagewise.checkpoint.run.step_order import SavedStep, StepOrder
-from stagewise.checkpoint.run.step_records import state_held_by
 from stagewise.checkpoint.save.background import BackgroundSave
 from stagewise.checkpoint.save.saver import AuditedState, Saver, SaveReport
 from stagewise.checkpoint.save.staging import Stager

@@ -23,7 +23,6 @@ from stagewise.integrations.transformers import checkpoints
 from stagewise.integrations.transformers.models import Groups, groups_of
 from stagewise.integrations.transformers.random_state import RandomState
 from stagewise.integrations.transformers.replicas import Replica
-from stagewise.integrations.transformers.stock_checkpoints import is_stock_checkpoint, load_stock_state
 
 logger = logging.getLogger("stagewise")
 
@@ -158,13 +157,7 @@ class SavingHooks(Trainer):
         return described | ({"scheduler": self.lr_scheduler.state_dict()} if with_scheduler else {})
 
     def _resume(self, folder: Path) -> None:
-        world = self._replica.world
-        if world.broadcast(is_stock_checkpoint(folder)):
-            stagewise.load_pretrained(folder, model=self.pipeline)
-            with world.all_or_none("reading the stock trainer's state"):
-                extra = load_stock_state(folder, self.pipeline, self.optimizer, self._whole_groups())
-        else:
-            extra = checkpoints.load(folder, self.pipeline, self.optimizer)
+        extra = checkpoints.load(folder, self.pipeline, self.optimizer, self._whole_groups)
         batch_size = self.get_total_train_batch_size(self.args)
         if extra.get("batch_size", batch_size) != batch_size and not self.args.ignore_data_skip:
             raise ConfigError(
@@ -199,8 +192,4 @@ class SavingHooks(Trainer):
         """``train`` has done so."""
 
     def _load_best_model(self) -> None:
-        folder = Path(self.state.best_model_checkpoint)
-        if self._replica.world.broadcast(is_stock_checkpoint(folder)):
-            stagewise.load_pretrained(folder, model=self.pipeline)
-        else:
-            stagewise.load(folder, model=self.pipeline)
+        checkpoints.load_weights(Path(self.state.best_model_checkpoint), self.pipeline)

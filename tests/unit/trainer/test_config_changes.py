@@ -8,7 +8,7 @@ from torchtitan.stagewise.config import JobConfig, load_config
 from torchtitan.stagewise.convert.from_hf import details_of_hf
 from torchtitan.stagewise.models.registry import model_record, resolve_model
 from torchtitan.stagewise.state.config_changes import config_record
-from torchtitan.stagewise.state.mismatches import model_difference
+from torchtitan.stagewise.state.initial_load import model_difference
 
 LLAMA_3_1_ROPE = {
     "rope_type": "llama3",

@@ -16,7 +16,7 @@ from torchtitan.stagewise.config import load_config, ranks_needed
 from torchtitan.stagewise.launch.preflight import check_job
 from torchtitan.stagewise.models.registry import build_on_meta, model_record, resolve_model
 from torchtitan.stagewise.parallel.stage_layout import layout_for, parameter_count
-from torchtitan.stagewise.state.mismatches import model_difference
+from torchtitan.stagewise.state.initial_load import model_difference
 
 LORA = "--lora.rank 4"
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.convert.assets import tokenizer_details
 from torchtitan.stagewise.data import build_tokenizer, tokenizer_record
-from torchtitan.stagewise.state.mismatches import token_difference
+from torchtitan.stagewise.state.initial_load import token_difference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

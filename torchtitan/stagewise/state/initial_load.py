@@ -1,23 +1,36 @@
 """What a job starts from when its own folder has no checkpoint, and whether loaded weights belong to the job."""
 
 import logging
+import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from stagewise import ConfigError, LoadReport, load
 from stagewise.checkpoint import Collectives
 from stagewise.huggingface import CONFIG_FILE, model_folder, model_folder_on_all_ranks
+from stagewise.names import printable
 from torchtitan.stagewise.convert.assets import tokenizer_details
 from torchtitan.stagewise.convert.from_hf import load_hf_weights
+from torchtitan.stagewise.data import tokenizer_difference
 from torchtitan.stagewise.models.from_hf_config import is_convertible, model_from_hf
 from torchtitan.stagewise.models.registry import PRETRAINED, TRANSFORMERS, model_record
 from torchtitan.stagewise.models.transformers_model import TransformersArgs
 from torchtitan.stagewise.state.job_state import TrainerState
-from torchtitan.stagewise.state.mismatches import mismatch_error, model_difference, token_difference
 
 logger = logging.getLogger("stagewise")
 
 _ALL_BUT_WEIGHTS = ("optimizer", "extra", "per_rank")
+_NOT_COMPARED = frozenset(
+    {
+        *("hidden_dim", "multiple_of", "ffn_dim_multiplier", "n_kv_heads"),  # Several spellings give one shape.
+        *("max_seq_len", "depth_init", "eos_id", "use_grouped_mm", "attn_type"),  # The function stays the same.
+        *("transformers_version", "dtype", "_name_or_path", "use_cache", "architectures", "moe_impl"),
+        *("enable_weight_tying", "tie_word_embeddings", "max_position_embeddings", "vocab_size"),  # The load checks.
+        *("attn_mask_type", "initializer_range", "load_balance_coeff", "output_router_logits"),  # How it is trained.
+    }
+)
+_TRAINING_ONLY = re.compile(r"dropout|pdrop|layerdrop|jitter|_loss_coef|_token_id$|^_debug")
 
 
 class InitialLoad:
@@ -104,3 +117,46 @@ class InitialLoad:
             return
         if difference := self._ranks.on_coordinator(f"comparing the {kind}", find_difference):
             raise mismatch_error(kind, source, difference)
+
+
+def mismatch_error(kind: str, source: str, difference: str) -> ConfigError:
+    """``kind`` is a choice of ``checkpoint.allow_mismatch``."""
+    keys = "model.hf_assets_path" if kind == "tokenizer" else "model.flavor and model.hf_assets_path"
+    return ConfigError(
+        printable(
+            f"the job's {kind} is not the one that the weights in {source} were trained with: {difference}. "
+            f"Check {keys}. If the change is meant, add --checkpoint.allow_mismatch {kind}."
+        )
+    )
+
+
+def model_difference(origin: Mapping[str, Any], job: Mapping[str, Any]) -> str | None:
+    """Compare two checkpoints' ``details``. What one of them does not record counts as equal."""
+    then, now = (_settings(details.get("model", {}).get("args", {})) for details in (origin, job))
+    changes = [f"{key} was {then[key]} and is {now[key]}" for key in then if now.get(key, then[key]) != then[key]]
+    return "; ".join(changes) or None
+
+
+def token_difference(origin: Mapping[str, Any], job: Mapping[str, Any], tokenizer: object) -> str | None:
+    """As ``model_difference``, for the job's ``tokenizer``."""
+    if record := origin.get("tokenizer_ids"):
+        return tokenizer_difference(record, tokenizer)
+    fingerprint = origin.get("tokenizer_fingerprint")
+    if len({fingerprint, job.get("tokenizer_fingerprint")} - {None}) < 2:
+        return None
+    # Earlier releases recorded only the files, which may still be there.
+    file = (origin.get("tokenizer") or ["an unrecorded file"])[0]
+    found = tokenizer_details(file) if os.path.isfile(file) else {}
+    if found.get("tokenizer_fingerprint") != fingerprint:
+        return f"it differs from {file} as that was at the save"
+    return tokenizer_difference(found["tokenizer_ids"], tokenizer)
+
+
+def _settings(args: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in args.items():
+        if isinstance(value, Mapping):
+            found |= _settings(value)
+        elif key not in _NOT_COMPARED and not _TRAINING_ONLY.search(str(key)):
+            found[key] = list(value) if isinstance(value, tuple) else value  # As JSON has it.
+    return found
