@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from stagewise.checkpoint import locate_file, open_store
 from stagewise.huggingface import (
     CONFIG_FILE,
     GENERATION_FILE,
-    TOKENIZER_FILES,
     VOCABULARY_FILES,
     ModelConfig,
     read_json,
@@ -22,47 +20,46 @@ from stagewise.huggingface import (
     readable_by_transformers_4,
 )
 from stagewise.names import printable
-from torchtitan.stagewise.config import JobConfig
-from torchtitan.stagewise.data import Tokenizer, build_tokenizer, tokenizer_record
+from torchtitan.stagewise.data import Tokenizer, tokenizer_record
 from torchtitan.stagewise.data.tokenizer.backends import SETTINGS_FILES, TiktokenTokenizer
+from torchtitan.stagewise.data.tokenizer.loading import open_tokenizer
 from torchtitan.stagewise.models.from_hf_config import same_architecture
 
 
-def find_tokenizer(location: str) -> list[str]:
-    """The files of the tokenizer at a path, a URL or a name on the Hub. The vocabulary comes first."""
+def find_vocabulary(location: str) -> str:
+    """The main file of the tokenizer at a path, a URL or a name on the Hub."""
     if "://" not in location:
-        return [str(file) for file in _open_tokenizer(location).files]
+        return str(open_tokenizer(location).files[0])
     folder = open_store(location)
-    names = folder.names()
-    if not set(names) & set(VOCABULARY_FILES):
-        raise ConfigError(f"{folder} holds no tokenizer.json or tokenizer.model. Give the tokenizer's folder.")
-    return [f"{folder}/{name}" for name in dict.fromkeys((*VOCABULARY_FILES, *TOKENIZER_FILES)) if name in names]
+    if name := next(filter(folder.names().__contains__, VOCABULARY_FILES), None):
+        return f"{folder}/{name}"
+    raise ConfigError(f"{folder} holds no tokenizer.json or tokenizer.model. Give the tokenizer's folder.")
 
 
 def tokenizer_details(location: str) -> dict[str, Any]:
     """What a checkpoint records of the tokenizer there, if there is one."""
     try:
-        if "://" in location:
-            files = find_tokenizer(location)
-            return tokenizer_record(_open_files(_tokenizer_files(files[0], []))) | {"tokenizer": files}
-        return tokenizer_record(_open_tokenizer(location))
+        if "://" not in location:
+            return tokenizer_record(open_tokenizer(location))
+        vocabulary = find_vocabulary(location)
+        return tokenizer_record(_open_files(_tokenizer_files(vocabulary, []))) | {"tokenizer": [vocabulary]}
     except ConfigError:
         return {"tokenizer": []}
 
 
 def asset_files(
-    config: dict[str, Any] | None, dtype: torch.dtype, tokenizer: Sequence[str], notes: list[str]
+    config: dict[str, Any] | None, dtype: torch.dtype, vocabulary: str, notes: list[str]
 ) -> dict[str, bytes]:
-    """Each file's content by its name."""
-    files = _tokenizer_files(tokenizer[0], notes) if tokenizer else {}
-    if not tokenizer:
+    """Each file's content by its name. ``vocabulary`` is the path of the tokenizer's main file, or empty."""
+    files = _tokenizer_files(vocabulary, notes) if vocabulary else {}
+    if not vocabulary:
         notes.append("The checkpoint names no tokenizer, so none was written. Pass --tokenizer.")
     special_ids = {}
     if files:
         try:
             opened = _open_files(files)
         except ConfigError:
-            notes.append(f"{printable(tokenizer[0])} is not a tokenizer, so none was written. Pass --tokenizer.")
+            notes.append(f"{printable(vocabulary)} is not a tokenizer, so none was written. Pass --tokenizer.")
             files = {}
         else:
             special_ids = {"bos_token_id": opened.bos_id, "eos_token_id": opened.eos_id}
@@ -72,7 +69,7 @@ def asset_files(
         return files
     if special_ids:
         files[GENERATION_FILE] = _json_file(special_ids)
-    origin = locate_file(tokenizer[0])[0] if files else None
+    origin = locate_file(vocabulary)[0] if files else None
     original = read_json(origin, CONFIG_FILE) if origin else None
     if origin and original and same_architecture(ModelConfig("", original), ModelConfig("", config)):
         # A job overwrites the context length with its own, and knows nothing of padding or stop tokens.
@@ -144,10 +141,4 @@ def _open_files(files: dict[str, bytes]) -> Tokenizer:
         for name, content in files.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(content)
-        return _open_tokenizer(folder)
-
-
-def _open_tokenizer(location: str) -> Tokenizer:
-    job = JobConfig()
-    job.model.hf_assets_path = location
-    return build_tokenizer(job)
+        return open_tokenizer(folder)

@@ -1,5 +1,6 @@
 """A checkpoint of a torchtitan model as a folder that ``transformers`` loads, written a tensor at a time."""
 
+import contextlib
 import dataclasses
 import os
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from stagewise.tools import (
     read_tensor,
 )
 from torchtitan.stagewise.config import JobConfig, load_config
-from torchtitan.stagewise.convert.assets import asset_files, find_tokenizer, tokenizer_details
+from torchtitan.stagewise.convert.assets import asset_files, find_vocabulary, tokenizer_details
 from torchtitan.stagewise.convert.names import NameMapping
 from torchtitan.stagewise.data import build_tokenizer
 from torchtitan.stagewise.models.from_hf_config import hf_config, model_from_config
@@ -65,11 +66,11 @@ def export_to_hf(
             options: dict[str, Any] = {"config": config, "tokenizer": tokenizer, "shard_bytes": shard_bytes}
             return export_pretrained(checkpoint, out, merge=merge, dtype=dtype, progress=progress, **options)
         folder = export_folder(stored, out)
-        record, tokenizer_files = _model_of(stored, config, tokenizer)
+        record, vocabulary = _model_of(stored, config, tokenizer)
         spec, args = model_from_record(record)
         mapping, notes = NameMapping(spec, args), list[str]()
         weights = _weights(stored, mapping, dtype)
-        files = asset_files(hf_config(args, mapping.layout.shapes), main_dtype(weights), tokenizer_files, notes)
+        files = asset_files(hf_config(args, mapping.layout.shapes), main_dtype(weights), vocabulary, notes)
         meter = Meter(sum(weight.nbytes for weight in weights), progress)
 
         def compute(weight: _Weight) -> dict[str, torch.Tensor]:
@@ -94,15 +95,15 @@ def check_last_export(config: JobConfig, spec: TrainSpec, model_args: BaseModelA
         )
 
 
-def _model_of(stored: StoredCheckpoint, config: PathLike | None, tokenizer: str | None) -> tuple[Any, list[str]]:
-    """The model's record, and the tokenizer's files."""
+def _model_of(stored: StoredCheckpoint, config: PathLike | None, tokenizer: str | None) -> tuple[Any, str]:
+    """The model's record, and the main file of its tokenizer, if one is known."""
     details = stored.contents.details
-    files = find_tokenizer(tokenizer) if tokenizer else [str(file) for file in details.get("tokenizer") or ()]
-    if files and not tokenizer and os.path.isfile(files[0]):
-        fingerprints = {each.get("tokenizer_fingerprint") for each in (details, tokenizer_details(files[0]))}
+    vocabulary = find_vocabulary(tokenizer) if tokenizer else str((details.get("tokenizer") or [""])[0])
+    if not tokenizer and os.path.isfile(vocabulary):
+        fingerprints = {each.get("tokenizer_fingerprint") for each in (details, tokenizer_details(vocabulary))}
         if len(fingerprints - {None}) > 1:
             raise ConfigError(
-                f"{printable(files[0])} has changed since {stored.store} was saved. Pass --tokenizer with the one "
+                f"{printable(vocabulary)} has changed since {stored.store} was saved. Pass --tokenizer with the one "
                 "that the model was trained with."
             )
     if config is None:
@@ -110,19 +111,16 @@ def _model_of(stored: StoredCheckpoint, config: PathLike | None, tokenizer: str 
             raise ConfigError(
                 f"{stored.store} does not record its model. Pass --config with the job's TOML file or a {CONFIG_FILE}."
             )
-        return details["model"], files
+        return details["model"], vocabulary
     location = os.fspath(config)
     if location.lower().endswith(".toml"):
         job = load_config(["--job.config_file", location])
         _, args = resolve_model(job)
-        files = files or [str(file) for file in build_tokenizer(job).files]
-        return model_record(job.model.name, job.model.flavor, args), files
+        return model_record(job.model.name, job.model.flavor, args), vocabulary or str(build_tokenizer(job).files[0])
     name, args = model_from_config(config_of(location))
-    try:
-        files = files or find_tokenizer(location.removesuffix(CONFIG_FILE) or ".")
-    except ConfigError:
-        files = []
-    return model_record(name, PRETRAINED, args), files
+    with contextlib.suppress(ConfigError):
+        vocabulary = vocabulary or find_vocabulary(location.removesuffix(CONFIG_FILE) or ".")
+    return model_record(name, PRETRAINED, args), vocabulary
 
 
 def _weights(stored: StoredCheckpoint, mapping: NameMapping, dtype: torch.dtype | None) -> list[_Weight]:

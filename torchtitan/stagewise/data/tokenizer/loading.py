@@ -37,14 +37,19 @@ _ADVICE = (
 def build_tokenizer(job_config: JobConfig) -> Tokenizer:
     """Open the tokenizer that ``model.hf_assets_path`` names, or the built-in one, with ``model.added_tokens``."""
     model, cache = job_config.model, cache_root(job_config.training.cache_folder)
-    path = locate_assets(model.hf_assets_path) if model.hf_assets_path else builtin_tokenizer(cache)
-    tokenizer = _open(_files_in(path) if path.is_dir() else _with_companions(path))
+    tokenizer = open_tokenizer(model.hf_assets_path or str(builtin_tokenizer(cache)))
     if not model.added_tokens:
         return tokenizer
     grown = with_added_tokens(tokenizer.files, tokenizer.fingerprint, model.added_tokens, cache)
     if not grown.is_whole():
         run_in_child(grown.fill, "add model.added_tokens to the tokenizer")
     return _open(_files_in(grown.folder))
+
+
+def open_tokenizer(location: str) -> Tokenizer:
+    """The tokenizer at a path, or of a model on the Hub."""
+    path = locate_assets(location)
+    return _open(_files_in(path) if path.is_dir() else _with_companions(path))
 
 
 def tokenizer_record(tokenizer: Any) -> dict[str, Any]:
