@@ -3,7 +3,7 @@
     python benchmarks/goodput.py [--seconds 600] [--stock-intervals 20 40 80]
 
 Every contender runs the default job for the same time, and is killed at the same seeded moments.
-docs/snapshots.md has the method.
+docs/commands.md has the method.
 """
 
 import argparse

@@ -18,7 +18,8 @@ python() { "$work/env/bin/python" "$@"; }
 torchrun() { python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 "$@"; }
 
 new_environment() {
-    rm -rf "$work/env" "$work/job"
+    cd "$work"
+    rm -rf env job
     "${PYTHON:-python3}" -m venv "$work/env"
     mkdir "$work/job"
     cd "$work/job" # Outside the checkout, so that only what was installed is found.
@@ -31,7 +32,7 @@ library() {
     installed >after
     changed=$(comm -23 before after) added=$(comm -13 before after | wc -l)
     echo "torch $1: the library adds $added packages, and changes ${changed:-none}."
-    [[ -z $changed ]] && ((added <= 15))
+    [[ -z $changed && $added -le 15 ]]
     "$work/env/bin/stagewise" plan "$root/train_configs/debug_model.toml" 2>refusal || true
     grep 'needs the trainer' refusal
 
@@ -39,7 +40,7 @@ library() {
     torchrun "$root/examples/finetune_pretrained.py"
     "$work/env/bin/stagewise" verify outputs/steps
     cp -r "$root/tests" "$root/scripts" "$root/docs" "$root/examples" "$root/pyproject.toml" .
-    python -m pytest --quiet --numprocesses 2 --dist loadfile \
+    python -m pytest --quiet -m "not nightly" --numprocesses 2 --dist loadfile \
         tests/unit/{checkpoint,reliability,pipeline,training,huggingface,tools} \
         tests/integration/{checkpoint,stepping} tests/integration/pipeline/test_training.py \
         --ignore tests/integration/checkpoint/test_planning_benchmark.py

@@ -11,6 +11,7 @@ from datetime import timedelta
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
+        "tests.pause_gc",
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch._dynamo",
@@ -35,6 +36,7 @@ def _serve(rank, world_size, rendezvous, pipe):
     import torch.distributed as dist
 
     gc.freeze()  # A collection would copy every page that holds one of the server's objects.
+    gc.enable()
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=world_size, timeout=timedelta(seconds=90)
@@ -65,6 +67,8 @@ class RankPool:
         errors = [result for result in results if isinstance(result, BaseException)]
         if errors:
             self.close()
+            for other in errors[1:]:  # The first rank may only have timed out waiting for the one that failed.
+                errors[0].add_note("".join(traceback.format_exception(other)))
             raise errors[0]
         return results
 

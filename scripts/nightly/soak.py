@@ -2,7 +2,7 @@
 
     python scripts/nightly/soak.py --kills 200
 
-Stagewise and stock DCP get the same state, ranks and seeded kills. docs/reliability.md has the protocol.
+Stagewise and stock DCP get the same state, ranks and seeded kills. docs/commands.md has the protocol.
 The exit status is 1 if Stagewise lost a reported step, failed to load, or loaded a wrong tensor.
 """
 

@@ -2,7 +2,7 @@
 
     python scripts/nightly/soak_snapshots.py --kills 200
 
-docs/snapshots.md has the protocol. The exit status is 1 after a wrong resume, a failed one, a hang or too large a loss.
+docs/commands.md has the protocol. The exit status is 1 after a wrong resume, a failed one, a hang or too large a loss.
 """
 
 import argparse

@@ -17,17 +17,19 @@ import types
 
 # Nothing of Stagewise: each process imports and patches for itself.
 PRELOADED = (
+    "peft",
     "psutil",
     "s3fs",
     "torch.distributed.run",
     "torchtitan.train",
+    "transformers.models.llama.modeling_llama",
     *(f"torchtitan.models.{family}" for family in ("llama3", "llama4", "qwen3", "deepseek_v3")),
 )
 
 # What the interpreter, a C library or a preloaded package reads only once. With another value, a process starts cold.
 READ_AT_IMPORT = re.compile(
     r"PYTHON(?!PATH|UNBUFFERED|_EXEC).+|TORCH(?!ELASTIC_|_NCCL_|INDUCTOR_CACHE_DIR).+|"
-    r"(HF|HUGGINGFACE|XDG|FSSPEC|LD|LC|MALLOC|ATEN|MKL|CUDA)_.+|LANG|HOME|TMPDIR"
+    r"(HF|HUGGINGFACE|TRANSFORMERS|XDG|FSSPEC|LD|LC|MALLOC|ATEN|MKL|CUDA)_.+|LANG|HOME|TMPDIR"
 )
 
 

@@ -43,13 +43,24 @@ def relative(actual, expected):
     return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()
 
 
+class StageWithoutSelfSends(pipelining.PipelineStage):
+    """torch 2.11 opens a connection to both neighbours of a stage, and at the turn of a V one is on the same rank.
+
+    gloo cannot send to its own rank, so there the V schedules of that torch fail for any module.
+    """
+
+    def _get_init_p2p_neighbors_ops(self):
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
+
+
 def make_schedule(name, model):
     kind, rank = getattr(pipelining, name), dist.get_rank()
     single = issubclass(kind, PipelineScheduleSingle)
     layout = plan_stages(model, 2, num_stages=2 if single else 4, placement="v" if "V" in name else "loop")
     parts = split_model(model, layout, rank)
+    stage_class = StageWithoutSelfSends if "V" in name and torch.__version__ < "2.13" else pipelining.PipelineStage
     stages = [
-        pipelining.PipelineStage(part, stage.index, len(layout.stages), torch.device("cpu"))
+        stage_class(part, stage.index, len(layout.stages), torch.device("cpu"))
         for part, stage in zip(parts, layout.stages_on(rank), strict=True)
     ]
     return layout, parts, kind(stages[0] if single else stages, MICROBATCHES, loss_fn=loss_fn)
