@@ -98,7 +98,7 @@ def test_the_data_guide_trains_on_a_text_file(tmp_path):
 
 def test_the_guide_to_failures_resumes_the_step_before_a_damaged_one(tmp_path):
     assert "Resumed step 2" in follow_with_narrow_model("docs/reliability.md", tmp_path)
-    assert step_names(tmp_path / "outputs/checkpoint") == ["step-2", "step-4", "step_4.damaged"]
+    assert step_names(tmp_path / "outputs/crash/checkpoint") == ["step-2", "step-4", "step_4.damaged"]
 
 
 @pytest.mark.parametrize(("page", "run"), [("checkpoints", "out/run"), ("reliability", "out/long")])
