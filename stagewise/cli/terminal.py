@@ -26,7 +26,7 @@ _OPTIONAL = {
     "torchtitan": "the trainer, which the library alone lacks. "
     "In an environment of its own, run `pip install .` at the root of a clone of Stagewise",
     "huggingface_hub": "the Hub's client. Run `pip install huggingface_hub`",
-    "transformers": "transformers. Run `pip install 'transformers>=5.27,<6'`",
+    "transformers": "transformers. Run `pip install 'transformers>=5.27,<5.28'`",
     "peft": "peft. Run `pip install peft`",
 }
 

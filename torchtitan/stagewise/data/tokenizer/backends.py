@@ -240,3 +240,7 @@ class CustomTokenizer(Tokenizer):
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._custom.decode(list(token_ids))
+
+
+def adapted(tokenizer: BaseTokenizer) -> Tokenizer:
+    return tokenizer if isinstance(tokenizer, Tokenizer) else CustomTokenizer(tokenizer)

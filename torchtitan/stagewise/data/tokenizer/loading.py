@@ -1,9 +1,8 @@
 """From ``model.hf_assets_path`` to a tokenizer: finds the files and tells their format by content."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 from stagewise.errors import ConfigError
 from stagewise.huggingface import cached_hub_folder, could_be_hub_name, download_from_hub
@@ -15,13 +14,11 @@ from torchtitan.stagewise.data.disk_cache import cache_root
 from torchtitan.stagewise.data.files.decoding import LFS_POINTER
 from torchtitan.stagewise.data.tokenizer.backends import (
     SETTINGS_FILES,
-    CustomTokenizer,
     JsonTokenizer,
     SentencePieceTokenizer,
     TiktokenTokenizer,
     Tokenizer,
 )
-from torchtitan.stagewise.data.tokenizer.token_ids import ids_difference, ids_record
 from torchtitan.stagewise.data.tokenizer.transformers_tokenizer import NAMED_TEMPLATES, with_added_tokens
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model", "spiece.model", "vocab.json")
@@ -50,28 +47,6 @@ def open_tokenizer(location: str) -> Tokenizer:
     """The tokenizer at a path, or of a model on the Hub."""
     path = locate_assets(location)
     return _open(_files_in(path) if path.is_dir() else _with_companions(path))
-
-
-def tokenizer_record(tokenizer: Any) -> dict[str, Any]:
-    """What a checkpoint's ``details`` say of a tokenizer. A custom train spec's may have no files, or be ``None``."""
-    known = _with_our_interface(tokenizer)
-    return {
-        "tokenizer": [str(file) for file in getattr(tokenizer, "files", ())],
-        "tokenizer_fingerprint": getattr(tokenizer, "fingerprint", None),
-        "tokenizer_ids": ids_record(known) if known else None,
-    }
-
-
-def tokenizer_difference(record: Mapping[str, Any], tokenizer: Any) -> str | None:
-    """How a tokenizer gives text other ids than the one whose ``tokenizer_ids`` are ``record``."""
-    known = _with_our_interface(tokenizer)
-    return ids_difference(record, known) if known else None
-
-
-def _with_our_interface(tokenizer: Any) -> Tokenizer | None:
-    if isinstance(tokenizer, Tokenizer):
-        return tokenizer
-    return CustomTokenizer(tokenizer) if hasattr(tokenizer, "get_vocab_size") else None
 
 
 def locate_assets(location: str) -> Path:

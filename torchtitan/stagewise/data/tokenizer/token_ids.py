@@ -9,7 +9,7 @@ from typing import Any
 
 from stagewise.names import summarize_names
 from torchtitan.stagewise.data.disk_cache import digest
-from torchtitan.stagewise.data.tokenizer.backends import Tokenizer
+from torchtitan.stagewise.data.tokenizer.backends import Tokenizer, adapted
 
 _SAMPLED_WORDS = 4096
 # Records are compared by the ids of this text, so it can never change. Formats differ on space at either end.
@@ -20,8 +20,16 @@ _SAMPLE = (
 )
 
 
-def ids_record(tokenizer: Tokenizer) -> dict[str, Any]:
-    """JSON data for ``ids_difference``."""
+def tokenizer_record(tokenizer: Any) -> dict[str, Any]:
+    """What a checkpoint's ``details`` say of a tokenizer. A custom train spec's may have no files, or be ``None``."""
+    return {
+        "tokenizer": [str(file) for file in getattr(tokenizer, "files", ())],
+        "tokenizer_fingerprint": getattr(tokenizer, "fingerprint", None),
+        "tokenizer_ids": _ids_record(adapted(tokenizer)) if hasattr(tokenizer, "get_vocab_size") else None,
+    }
+
+
+def _ids_record(tokenizer: Tokenizer) -> dict[str, Any]:
     tokens, added = tokenizer.ordinary_tokens(), tokenizer.added_tokens()
     return {
         "format": type(tokenizer).__name__,
@@ -32,8 +40,11 @@ def ids_record(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def ids_difference(record: Mapping[str, Any], tokenizer: Tokenizer) -> str | None:
-    """How ``tokenizer`` gives text other ids than the recorded one did. New tokens and renamed spare ones are none."""
+def tokenizer_difference(record: Mapping[str, Any], tokenizer: Any) -> str | None:
+    """How it gives text other ids than ``record``, a ``tokenizer_ids``. New tokens and renamed spare ones are none."""
+    if not hasattr(tokenizer, "get_vocab_size"):
+        return None
+    tokenizer = adapted(tokenizer)
     if len({record["sample"], _sample_digest(tokenizer)} - {None}) > 1:
         return "it gives the same text other ids"
     if record["format"] != type(tokenizer).__name__:  # Each format spells its tokens in its own way.
