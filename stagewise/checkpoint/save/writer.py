@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -18,7 +17,7 @@ from stagewise.checkpoint.format.sharded_index.encoder import IndexEncoder
 from stagewise.checkpoint.format.sharded_index.footer import WrittenFile
 from stagewise.checkpoint.save.descriptions import AuditDescription, PlannerDescription
 from stagewise.checkpoint.save.rank_files import RankFiles
-from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.storage import PathLike, Store, StoreByCheckpointId, open_store
 from stagewise.checkpoint.storage.visibility import not_shared, wait_for_file
 from stagewise.errors import ConfigError, IncompleteCheckpointError, StagewiseError, StorageError
 from stagewise.names import summarize_names
@@ -42,7 +41,7 @@ class Destination:
     used: bool = False
 
 
-class AtomicStorageWriter(StorageWriter):
+class AtomicStorageWriter(StoreByCheckpointId, StorageWriter):
     """A writer for ``dcp.save`` and ``dcp.async_save``, with any planner, in place of ``FileSystemWriter``.
 
     Each block is hashed as it is written, and one last small write commits the save. Whenever the job dies, the folder
@@ -76,14 +75,6 @@ class AtomicStorageWriter(StorageWriter):
         writer._description, writer._write_files, writer._encoder = description, write, encoder
         writer._is_shared = is_shared
         return writer
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return isinstance(checkpoint_id, str | os.PathLike)
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        if checkpoint_id:
-            self._store = open_store(checkpoint_id)
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self._store.location)
