@@ -1,4 +1,4 @@
-"""Every private name of torch that the library uses, and every difference between torch's versions."""
+"""What the library takes from torch's private modules, and every difference between torch's versions."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import _foreach_mul_ as multiply_each_
 from torch import nn
+from torch._C import PyTorchFileWriter
+from torch._utils import _rebuild_tensor_v3 as rebuild_tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from stagewise._torch import PyTorchFileWriter, rebuild_tensor
 from stagewise.checkpoint.format.index import Contents, Role, Shape
 from stagewise.checkpoint.format.key_patterns import split_optimizer_key
 from stagewise.checkpoint.format.keys import has_guessed_roles, unflatten
@@ -125,7 +126,7 @@ def _write_archive(sink: Sink, state: dict[Any, Any], progress: Progress | None)
     pickler = _Pickler(index)
     pickler.dump(state)
     failsafe = _FirstError(sink)
-    archive = torch._C.PyTorchFileWriter(failsafe)  # type: ignore[call-overload]
+    archive = PyTorchFileWriter(failsafe)  # type: ignore[call-overload]
     meter = Meter(sum(record.nbytes for record in pickler.records), progress)
     try:
         archive.write_record("data.pkl", index.getvalue(), index.tell())
@@ -174,7 +175,7 @@ class _Pickler(pickle.Pickler):
         self.records.append(_Record(len(self.records), form.nbytes, value.read))
         hooks: OrderedDict[int, object] = OrderedDict()
         arguments = (self.records[-1], 0, value.shape, form.stride(), False, hooks, value.dtype)
-        return torch._utils._rebuild_tensor_v3, arguments
+        return rebuild_tensor, arguments
 
 
 class _FirstError:
