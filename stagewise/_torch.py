@@ -82,8 +82,25 @@ def is_pending_collective(tensor: object) -> bool:
     return isinstance(tensor, AsyncCollectiveTensor)
 
 
-def tensor_without_data(kind: type[_Subclass], device: torch.device) -> _Subclass:
-    return torch.Tensor._make_wrapper_subclass(kind, (), device=device)
+def tensor_without_data(
+    kind: type[_Subclass], device: torch.device, shape: tuple[int, ...] = (), dtype: torch.dtype | None = None
+) -> _Subclass:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether what autograd saves now goes through a hook, as under activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def linear_cross_entropy(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, chunk_size: int
+) -> torch.Tensor | None:
+    """The mean, by torch's chunked operator. ``None`` before torch 2.13, which has none."""
+    if not hasattr(nn, "LinearCrossEntropyOptions"):
+        return None
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=chunk_size)
+    return nn.functional.linear_cross_entropy(hidden, weight, targets, linear_bias=bias, options=options)
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -18,7 +18,7 @@ def plan(
     ranks: Annotated[int | None, typer.Option(min=1, help="All ranks. By default, the fewest that run it.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a job's stages, each rank's peak memory and the size of its checkpoints. Nothing is allocated.
+    """Show a job's stages and their share of the time, each rank's peak memory, and the size of its checkpoints.
 
     \b
     Examples:
@@ -42,15 +42,15 @@ def show_estimate(estimate: "Estimate") -> None:
     how = [plural(estimate.world_size, "rank"), format_degrees(estimate.degrees), estimate.schedule]
     say(", ".join(filter(None, how)))
     show_heading("Stages")
-    largest = max(stage.weight_bytes for stage in estimate.stages)
-    rows = [
-        (
-            *(stage.index, stage.rank, ", ".join(stage.modules), f"{stage.parameters:,}"),
-            *(format_bytes(stage.weight_bytes), bar([(stage.weight_bytes, rank_color(stage.rank))], largest)),
-        )
-        for stage in estimate.stages
-    ]
-    table([">stage", ">rank", "modules", ">parameters", ">weights", ""], rows)
+    slowest = round(100 * max(stage.time_share for stage in estimate.stages))
+    rows = []
+    for stage in estimate.stages:
+        size = f"{stage.parameters:,}", format_bytes(stage.weight_bytes)
+        time = f"{stage.time_share:.0%}", bar([(round(100 * stage.time_share), rank_color(stage.rank))], slowest)
+        rows.append((stage.index, stage.rank, ", ".join(stage.modules), *size, *time))
+    table([">stage", ">rank", "modules", ">parameters", ">weights", ">time", ""], rows)
+    if estimate.schedule:
+        say(f"Expected bubble: the ranks wait for each other for {estimate.bubble:.0%} of a step.")
     show_ties(estimate.ties)
     show_heading("Memory on each device")
     memory = []

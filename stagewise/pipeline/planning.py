@@ -10,6 +10,7 @@ from torch import nn
 
 from stagewise.errors import LayoutError
 from stagewise.pipeline.balance import balance
+from stagewise.pipeline.costs import Workload, room_for_stages, total, unit_costs
 from stagewise.pipeline.layout import Layout, Stage
 from stagewise.pipeline.ordering import ForwardOrder
 from stagewise.pipeline.ownership import describe, named_state
@@ -53,12 +54,23 @@ def plan_stages(
     return describe(model, [Stage(index, rank, tuple(held[index])) for index, rank in enumerate(ranks)])
 
 
-def plan_for_replay(model: nn.Module, pp_degree: int, num_stages: int, placement: Placement) -> Layout:
-    """The default layout of a ``Pipeline``, whose stages can be cut wherever the forward does not go back."""
-    if num_stages == 1:
+def plan_by_time(
+    model: nn.Module, pp_degree: int, in_flight: Sequence[int], placement: Placement, workload: Workload
+) -> Layout:
+    """The default layout of a ``Pipeline``, whose stages can be cut wherever the forward does not go back.
+
+    ``in_flight`` has, for each stage, the most microbatches that wait for their backward there.
+    """
+    if len(in_flight) == 1:
         return plan_stages(model, 1, modules=[[unit.name for unit in find_units(model)]])
-    modules = _balanced(model, num_stages, anything_crosses=True)
-    return plan_stages(model, pp_degree, placement=placement, modules=modules)
+    order = ForwardOrder(model)
+    groups = _inseparable(model, order, len(in_flight), anything_crosses=True)
+    of_unit = unit_costs(model, order.units, workload)
+    costs = [total([of_unit[name] for name in group]) for group in groups]
+    sizes = [[cost.state + waiting * cost.kept for cost in costs] for waiting in in_flight]
+    capacity = room_for_stages(costs, workload) * pp_degree // len(in_flight)
+    runs = balance([cost.time for cost in costs], len(in_flight), sizes, capacity)
+    return plan_stages(model, pp_degree, placement=placement, modules=_joined(groups, runs))
 
 
 def stage_units(model: nn.Module) -> list[str]:
@@ -116,8 +128,17 @@ def _place(pp_degree: int, num_stages: int | None, placement: Placement) -> list
     return [index % pp_degree for index in range(count)]
 
 
-def _balanced(model: nn.Module, num_stages: int, anything_crosses: bool = False) -> list[list[str]]:
-    order = ForwardOrder(model)
+def _balanced(model: nn.Module, num_stages: int) -> list[list[str]]:
+    groups = _inseparable(model, ForwardOrder(model), num_stages, anything_crosses=False)
+    return _joined(groups, balance([_count_parameters(model, group) for group in groups], num_stages))
+
+
+def _joined(groups: Sequence[list[str]], runs: Sequence[range]) -> list[list[str]]:
+    return [[name for position in run for name in groups[position]] for run in runs]
+
+
+def _inseparable(model: nn.Module, order: ForwardOrder, num_stages: int, anything_crosses: bool) -> list[list[str]]:
+    """The groups of units that stay together, of which there is at least one for each stage."""
     groups = _around_layers(model, order.units)
     if not groups:
         raise LayoutError(f"{type(model).__name__} has no parameters or buffers, so there is nothing to split.")
@@ -130,9 +151,8 @@ def _balanced(model: nn.Module, num_stages: int, anything_crosses: bool = False)
     if len(inseparable := order.merge_uncuttable(groups, anything_crosses)) >= num_stages:
         if not anything_crosses:
             _warn_if_lopsided(model, inseparable, order.merge_uncuttable(groups, True), num_stages)
-        groups = inseparable
-    runs = balance([_count_parameters(model, group) for group in groups], num_stages)
-    return [[name for position in run for name in groups[position]] for run in runs]
+        return inseparable
+    return groups
 
 
 def _warn_if_lopsided(model: nn.Module, groups: list[list[str]], finer: list[list[str]], num_stages: int) -> None:

@@ -13,8 +13,8 @@ from stagewise._torch import recomputes_saved_tensors
 Gradients = list[torch.Tensor | None]
 Node = Any
 
-# These pass gradients through, for FSDP and for tensor parallelism.
-_HARMLESS_FUNCTIONS = ("RegisterPostBackwardFunction", "_FromTorchTensor", "_ToTorchTensor", "Redistribute")
+# These pass gradients through, for FSDP and for tensor parallelism, or hand out one that a chunked loss has computed.
+_HARMLESS_FUNCTIONS = ("RegisterPostBackward", "_FromTorchTensor", "_ToTorchTensor", "Redistribute", "KnownGradient")
 
 
 def backward(outputs: Sequence[torch.Tensor], gradients: Gradients, inputs: Sequence[torch.Tensor]) -> Gradients:

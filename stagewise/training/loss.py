@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor
 from stagewise.errors import ConfigError
 from stagewise.training.counting import INCONSISTENT, Weights
 from stagewise.training.links import Message
+from stagewise.training.logits.deferred import deferring_logits
+from stagewise.training.loss_observer import LossObserver
 from stagewise.training.microbatches import Batch
 from stagewise.training.randomness import Draws
 from stagewise.training.runner import Runner
@@ -46,18 +48,13 @@ class BatchLoss:
 
     def forward(self, stage: int, number: int, received: Message) -> Message:
         runner, stages = self._runner, self._runner.stages
-        microbatch, is_last = stages.on_device(self._microbatches[number]), stage == runner.last_stage.index
-        observer = self._weights.observer(microbatch) if is_last else None
-        with runner.computing(self._draws, stage, number), observer or contextlib.nullcontext():
-            output = stages.call(stage, stages.keywords(microbatch), received)
-            if not is_last:
-                return output
-            if self._function is None:
-                loss = _loss_in(output)
-            elif observer is None:
-                loss = _checked(self._function(output, microbatch))
-            else:
-                loss = _checked(observer.apply(self._function, output, microbatch))
+        microbatch = stages.on_device(self._microbatches[number])
+        with runner.computing(self._draws, stage, number):
+            if stage < runner.last_stage.index:
+                return stages.call(stage, stages.keywords(microbatch), received)
+            observer = self._weights.observer(microbatch)
+            with deferring_logits(stages.head), observer or contextlib.nullcontext():
+                loss = self._loss_of(stages.call(stage, stages.keywords(microbatch), received), microbatch, observer)
         weight = self._weights.weigh(number, self._microbatches[number], observer)
         if weight:  # Otherwise the loss is a mean over nothing.
             whole = loss.detach().full_tensor() if isinstance(loss, DTensor) else loss.detach()  # type: ignore[attr-defined]
@@ -66,20 +63,21 @@ class BatchLoss:
         is_needed = loss.requires_grad and (weight or runner.replicas.is_in_lockstep)
         return Message(tensors=[loss * weight] if is_needed else [])
 
-
-def _loss_in(output: Any) -> torch.Tensor:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
-    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        raise ConfigError(
-            "The model's output has no loss. Put the labels in the batch, or give the Pipeline "
-            "loss=lambda output, microbatch: ..."
-        )
-    return _checked(loss)
-
-
-def _checked(loss: Any) -> torch.Tensor:
-    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+    def _loss_of(self, output: Any, microbatch: Batch, observer: LossObserver | None) -> torch.Tensor:
+        loss: Any
+        if self._function is not None:
+            loss = (
+                observer.apply(self._function, output, microbatch) if observer else self._function(output, microbatch)
+            )
+        else:
+            loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+            loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+        if self._function is None:
+            raise ConfigError(
+                "The model's output has no loss. Put the labels in the batch, or give the Pipeline "
+                "loss=lambda output, microbatch: ..."
+            )
         what = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
         raise ConfigError(f"loss must return one number as a tensor, the microbatch's mean, and returned {what}.")
-    return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))

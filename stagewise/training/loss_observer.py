@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from stagewise._torch import tree_leaves
 
 _LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss, nn.functional.ctc_loss)
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")

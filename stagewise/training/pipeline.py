@@ -15,30 +15,34 @@ from torch.distributed.tensor import DTensor
 from stagewise.checkpoint.storage import PathLike
 from stagewise.errors import ConfigError, LayoutError, LostRankError
 from stagewise.names import summarize_names
+from stagewise.pipeline.costs import Workload
 from stagewise.pipeline.layout import Layout
 from stagewise.pipeline.materialization import materialize
-from stagewise.pipeline.planning import plan_for_replay
 from stagewise.pipeline.split import refuse_stock_trainer
 from stagewise.pipeline.ties import TiedWeights
 from stagewise.pipeline.wrappers import canonical_names
 from stagewise.training.agreement import Intent, agree, digests_of
+from stagewise.training.balancing import default_layout, memory_of
 from stagewise.training.counting import Counter, Weights, add_up
+from stagewise.training.cutter import Cutter
 from stagewise.training.generation import generate
+from stagewise.training.grouping import fewest_microbatches
 from stagewise.training.links import Links
+from stagewise.training.logits.head import find_head, head_name
 from stagewise.training.loss import BatchLoss, LossFunction
-from stagewise.training.microbatches import Batch, cut, has_time_first, main_input
-from stagewise.training.proof import Prover, is_swept
+from stagewise.training.microbatches import Batch, main_input
+from stagewise.training.padding import trimmable_sides
+from stagewise.training.proof import Prover
 from stagewise.training.randomness import Draws, advance_generator, seed_from_generator
 from stagewise.training.ranks import Ranks
 from stagewise.training.replicas import Replicas, make_equal
 from stagewise.training.runner import Runner
 from stagewise.training.schedules import Schedule
 from stagewise.training.stages import StageForward, Stages
+from stagewise.training.swept import is_swept
 
 if TYPE_CHECKING:
     from stagewise.huggingface.folder_writer import Written
-
-_MICROBATCHES_A_RANK = 4
 
 
 class Pipeline:
@@ -51,16 +55,18 @@ class Pipeline:
         model: Any module. One with values shares them with the stages. One on the meta device is loaded afterwards,
             by ``load``, ``Checkpointer.resume`` or ``load_pretrained``.
         pp_degree: The ranks of one pipeline; by default all. Further ranks are data-parallel replicas, under FSDP2.
-        microbatches: The most that a batch is cut into. By default four for each rank of a pipeline of several.
+        microbatches: The most that a batch is cut into. By default it is chosen for each batch.
         schedule: torch's name of one, or a CSV file of actions in torch's format.
         loss: ``loss(output, microbatch)`` returns a mean over the items that count. By default, the output's ``loss``.
         count: ``count(microbatch)`` says how many those are. By default, the labels that the loss scores, or the rows.
-        layout: From ``plan_stages``. By default the stages are balanced.
+        layout: From ``plan_stages``. By default the stages are balanced by time, within the devices' memory.
         mesh: All ranks, along ``"pp"``, ``"dp"`` and ``"tp"``, for those who bring tensor parallelism.
         parallelize: Called with each of this rank's parts, to shard, compile or wrap its layers in place.
         mixed_precision: A dtype to compute in, such as ``torch.bfloat16``. The weights keep their own.
         activation_checkpointing: Recompute each layer in the backward, to save memory.
         forward: The stages' forward, as for ``split_model``, in place of their shares of the model's own.
+        trim_padding: Whether to group rows by length and drop their padding, for the causal language models where that
+            is exact. By default it is done unless there is a ``loss`` or a ``count``, which may read the padding.
         prove: Whether to compare the stages with the model's own forward on the first batch. By default that is done
             for every model but those of transformers that Stagewise has compared already.
     """
@@ -80,6 +86,7 @@ class Pipeline:
         mixed_precision: torch.dtype | None = None,
         activation_checkpointing: bool = False,
         forward: StageForward = None,
+        trim_padding: bool | None = None,
         prove: bool | None = None,
     ) -> None:
         if pp_degree is None and isinstance(layout, Layout):
@@ -89,12 +96,20 @@ class Pipeline:
         self.dp_rank: int = ranks.dp_rank
         """This rank's replica. Shard the data by it."""
         self.dp_degree: int = ranks.dp_degree
+        device_bytes = -ranks.world.max(-memory_of(self.device))
         with ranks.world.all_or_none("splitting the model"):
             _check_arguments(model, microbatches, layout, mixed_precision, ranks.pp_degree)
             self._schedule = Schedule(schedule, ranks.pp_degree)
-            self.layout: Layout = layout or plan_for_replay(
-                model, ranks.pp_degree, self._schedule.stage_count, self._schedule.placement
+            self._most_microbatches = most = microbatches or self._schedule.most_microbatches
+            workload = Workload(
+                recomputes=activation_checkpointing,
+                compute_bytes=mixed_precision.itemsize if mixed_precision else None,
+                fsdp_degree=ranks.dp_degree,
+                tp_degree=ranks.tp_degree,
+                device_bytes=device_bytes,
             )
+            planned = max(most or 0, fewest_microbatches(ranks.pp_degree))
+            self.layout: Layout = layout or default_layout(model, self._schedule, planned, workload)
             self._schedule.check(self.layout)
             self._stages = stages = Stages(model, self.layout, ranks, forward, mixed_precision)
             self._is_loaded = not any(parameter.is_meta for parameter in model.parameters())
@@ -102,10 +117,12 @@ class Pipeline:
                 materialize(stages.parts, self.device)
         self.parts: list[nn.Module] = stages.parts
         """This rank's stages, each an instance of the model's class."""
-        self._most_microbatches = microbatches or (_MICROBATCHES_A_RANK * ranks.pp_degree if ranks.pp_degree > 1 else 1)
+        if trim_padding is None:
+            trim_padding = loss is None and count is None
+        self._sides = trimmable_sides(model) if trim_padding and forward is None else frozenset()
         self._check_same_on_all_ranks()
         self._loss, self._counter = loss, Counter(model, stages.convention.input_name, count)
-        self._config, self._has_time_first = getattr(model, "config", None), has_time_first(model)
+        self._cutter = Cutter(model, stages.convention.input_name, ranks, most, self._sides)
         self._links = Links(ranks)
         self._last_rank = self.layout.stages[-1].rank
 
@@ -123,6 +140,8 @@ class Pipeline:
                 for part in stages.parts:
                     if any(parameter.is_meta for parameter in part.parameters()):
                         materialize(part, self.device)
+        if ranks.pp_rank == self._last_rank:
+            stages.head = find_head(stages.parts[-1], head_name(model, self.layout.stages[-1].modules[-1]))
         self._runner = Runner(ranks, self._links, self.layout, self._schedule, stages, self._replicas)
         self._prover = Prover(self._runner, is_wanted=not is_swept(model) if prove is None else prove)
         self._ties = TiedWeights(self.parts, self.layout, ranks.group)
@@ -214,6 +233,13 @@ class Pipeline:
         """Clip the gradients by the 2-norm of the whole model's, and return that norm. A tied weight counts once."""
         return self._ties.clip_grad_norm_(max_norm)
 
+    def busy_shares(self) -> list[float]:
+        """For each stage of this replica, the share of the passes since the last call in which it was computing."""
+        shares = self._runner.busy.shares()
+        for others in self._ranks.pipeline.all_gather(shares) if self._ranks.pipeline else ():
+            shares |= others
+        return [shares.get(stage.index, 0.0) for stage in self.layout.stages]
+
     def save_pretrained(self, folder: PathLike, *, merge: bool = False, **options: Any) -> "Written":
         """Write the whole model for ``from_pretrained``, or its adapter. ``merge`` folds the adapter into the model.
 
@@ -253,7 +279,7 @@ class Pipeline:
                 self._check(each, has_loss=self._loss is not None)
             digests = digests_of(batches)
             tracked = _detach_tracked(batches)
-        microbatches = self._cut(batches)
+        microbatches = self._cutter.microbatches(batches, self._replicas.is_in_lockstep)
         with self._ranks.world.all_or_none("counting the batch's items"):
             counts = [self._counter.count(microbatch) for microbatch in microbatches if is_last]
         keys = [frozenset(microbatch) for microbatch in microbatches]
@@ -280,15 +306,6 @@ class Pipeline:
         self._check_loaded()
         self._stages.check_keys(batch, has_loss)
         main_input(batch, self._stages.convention.input_name)
-
-    def _cut(self, batches: list[Batch]) -> list[Batch]:
-        count, first = self._most_microbatches, self._stages.convention.input_name
-        if len(batches) > 1:
-            return [batch for batch in batches if len(main_input(batch, first))]
-        if self._replicas.is_in_lockstep and self.dp_degree > 1 and count > 1:
-            count = max(1, -self._ranks.world.max(-min(count, len(main_input(batches[0], first)))))
-        with self._ranks.world.all_or_none("cutting the batch"):
-            return cut(batches[0], count, first, self._config, self._has_time_first)
 
     @contextlib.contextmanager
     def _inferring(self) -> Iterator[None]:
@@ -347,6 +364,7 @@ class Pipeline:
             "layouts": repr(self.layout.stages),
             "schedules": self._schedule.name,
             "numbers of microbatches": self._most_microbatches,
+            "ways to trim padding": sorted(self._sides),
         }
         first, *others = self._ranks.world.all_gather(digests_of([facts]))
         for rank, other in enumerate(others, 1):

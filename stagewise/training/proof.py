@@ -6,7 +6,6 @@ import sys
 import time
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from importlib.resources import files
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import nn
 from stagewise._torch import tree_flatten_with_path
 from stagewise.errors import LayoutError
 from stagewise.pipeline.autoforward.placeholder import PLAIN
-from stagewise.pipeline.wrappers import canonical_names, without_peft
+from stagewise.pipeline.wrappers import canonical_names
 from stagewise.training.agreement import Intent
 from stagewise.training.lending import Lender
 from stagewise.training.microbatches import Batch
@@ -24,7 +23,6 @@ from stagewise.training.runner import Runner
 
 logger = logging.getLogger("stagewise")
 
-_LIBRARIES = ("torch.", "transformers.", "peft.")
 _REMEDY = (
     "A layer may hand a result to the forward or to another layer through a global, a class attribute or a shared "
     "object. Return it from the layer instead, or write the stages' forward and pass it as forward=."
@@ -68,17 +66,6 @@ class Prover:
                 type(whole).__name__,
                 time.perf_counter() - started,
             )
-
-
-def is_swept(model: nn.Module) -> bool:
-    """Whether it is a model of transformers, unchanged, that the nightly sweep has compared with its stages."""
-    for module in model.modules():
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        code = [type(module), *hooks, *filter(None, [vars(module).get("forward")])]
-        if not all(str(getattr(each, "__module__", "")).startswith(_LIBRARIES) for each in code):
-            return False
-    base = without_peft(model)
-    return type(base).__name__ in files(__package__).joinpath("swept_models.txt").read_text().split()
 
 
 @contextlib.contextmanager

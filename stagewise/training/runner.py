@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stagewise.pipeline.layout import Layout
+from stagewise.training.busy_time import WHOLE_STEP, BusyTime
 from stagewise.training.links import Links, Message
 from stagewise.training.microbatches import Batch
 from stagewise.training.randomness import Draws
@@ -23,11 +24,13 @@ class Runner:
     ) -> None:
         self.ranks, self.links, self.layout, self.stages, self.replicas = ranks, links, layout, stages, replicas
         self.last_stage = layout.stages[-1]
+        self.busy = BusyTime(ranks.device)
         self._schedule = schedule
 
     def run(self, forward: Forward, microbatches: int, with_backward: bool, within_replica: bool = False) -> None:
-        step = Step(self.ranks, self.links, self.layout, forward, self.replicas.is_in_lockstep)
-        step.run(self._schedule.order(len(self.layout.stages), microbatches), with_backward, within_replica)
+        step = Step(self.ranks, self.links, self.layout, forward, self.replicas.is_in_lockstep, self.busy)
+        with self.busy.of(WHOLE_STEP):
+            step.run(self._schedule.order(len(self.layout.stages), microbatches), with_backward, within_replica)
 
     def output(self, batch: Batch | None, draws: Draws) -> Any:
         """The model's output for one batch, on the last stage. A replica with no batch only keeps in step."""

@@ -41,7 +41,7 @@ class Schedule:
     """One of torch's schedules by its name, in any letter case, or a CSV file of actions in torch's format."""
 
     def __init__(self, name: str | os.PathLike[str], pp_degree: int) -> None:
-        self._pp_degree, self._written = pp_degree, None
+        self.pp_degree, self._written = pp_degree, None
         known = {each.lower(): each for each in _NAMES}
         if str(name).lower() in known:
             self.name = known[str(name).lower()]
@@ -55,12 +55,14 @@ class Schedule:
         self.placement: Placement = "v" if self.name in _V_SHAPED else "loop"
         self.stage_count = pp_degree if self.name in _ONE_STAGE_A_RANK else 2 * pp_degree
         """Unless a layout has more."""
+        self.most_microbatches: int | None = None
         if self._written is not None:
+            self.most_microbatches = 1 + max(action.microbatch for action in self._written[0])
             self.stage_count = len({action.stage for actions in self._written for action in actions})
 
     def check(self, layout: Layout) -> None:
         count = len(layout.stages) if self.name in _LOOPED else self.stage_count
-        order = self.order(max(1, count // self._pp_degree) * self._pp_degree, 1)
+        order = self.order(max(1, count // self.pp_degree) * self.pp_degree, 1)
         wanted = {action.stage: rank for rank, actions in enumerate(order) for action in actions}
         if wanted != {stage.index: stage.rank for stage in layout.stages}:
             raise LayoutError(
@@ -71,8 +73,8 @@ class Schedule:
 
     def order(self, stage_count: int, microbatches: int) -> Order:
         """An order for more microbatches stays valid without those that are not there."""
-        order = self._written or _upstream_order(self.name, self._pp_degree, stage_count, max(1, microbatches))
-        if (most := 1 + max(action.microbatch for action in order[0])) < microbatches:
+        order = self._written or _upstream_order(self.name, self.pp_degree, stage_count, max(1, microbatches))
+        if (most := self.most_microbatches or microbatches) < microbatches:
             raise ConfigError(f"{self.name} has actions for {most} microbatches, and the batch has {microbatches}.")
         return [[action for action in actions if action.microbatch < microbatches] for actions in order]
 
@@ -111,7 +113,7 @@ def _check_runs_through(order: Order, name: str) -> None:
     microbatches = 1 + max((action.microbatch for action in every), default=0)
     done: set[tuple[str, int, int]] = set()
     waiting = [list(reversed(actions)) for actions in order]
-    while ready := [actions.pop() for actions in waiting if actions and _needs(actions[-1], stages) <= done]:
+    while ready := [actions.pop() for actions in waiting if actions and needs_of(actions[-1], stages) <= done]:
         for kind, stage, microbatch in ready:
             done.update((half, stage, microbatch) for half in ("IW" if kind == "B" else kind))
     halves = sum(2 if action.kind == "B" else 1 for action in every)
@@ -122,7 +124,8 @@ def _check_runs_through(order: Order, name: str) -> None:
         )
 
 
-def _needs(action: Action, stages: int) -> set[tuple[str, int, int]]:
+def needs_of(action: Action, stages: int) -> set[tuple[str, int, int]]:
+    """The action that must come before, if any. A whole backward counts as both its halves."""
     kind, stage, microbatch = action
     if kind == "F":
         return {("F", stage - 1, microbatch)} if stage else set()

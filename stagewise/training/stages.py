@@ -44,6 +44,8 @@ class Stages:
             self.parts = split_for_replay(model, layout, ranks.pp_rank, self.whole_model())
         else:
             self.parts = split_model(model, layout, ranks.pp_rank, forward=forward or "own")
+        self.head: nn.Module | None = None
+        """The layer whose logits are deferred, on the last stage's rank."""
         names = stage_layers(model)
         self.layers = []
         for part in self.parts:

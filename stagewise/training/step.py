@@ -11,6 +11,7 @@ import torch
 from stagewise.errors import LostRankError
 from stagewise.pipeline.layout import Layout
 from stagewise.training.backward import backward, backward_to_inputs
+from stagewise.training.busy_time import BusyTime
 from stagewise.training.links import Links, Message
 from stagewise.training.ranks import Ranks
 from stagewise.training.schedules import Action, Order
@@ -30,8 +31,10 @@ class Step:
             in one, so it gives the others only a short time to agree on its error, and then cuts them off.
     """
 
-    def __init__(self, ranks: Ranks, links: Links, layout: Layout, forward: Forward, is_in_lockstep: bool) -> None:
-        self._ranks, self._links, self._forward = ranks, links, forward
+    def __init__(
+        self, ranks: Ranks, links: Links, layout: Layout, forward: Forward, is_in_lockstep: bool, busy: BusyTime
+    ) -> None:
+        self._ranks, self._links, self._forward, self._busy = ranks, links, forward, busy
         self._rank_of = [stage.rank for stage in layout.stages]
         self._timer = threading.Timer(_SECONDS_TO_AGREE, ranks.disconnect) if is_in_lockstep else None
         self._error: Exception | None = None
@@ -73,7 +76,8 @@ class Step:
         sent = _FAILURE
         try:
             if not self._has_failed:
-                with torch.profiler.record_function(f"stage {stage} {_WORDS[kind]} microbatch {microbatch}"):
+                name = f"stage {stage} {_WORDS[kind]} microbatch {microbatch}"
+                with torch.profiler.record_function(name), self._busy.of(stage):
                     sent = self._compute(action, received)
         except Exception as error:
             error.add_note(f"In the {_WORDS[kind]} of microbatch {microbatch} on stage {stage}.")

@@ -16,7 +16,7 @@ from torchtitan.distributed import utils as dist_utils
 from stagewise import Pipeline
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.parallel.loss import JobLoss
-from torchtitan.stagewise.state.metrics import Metrics
+from torchtitan.stagewise.state.metrics import BUSY, Metrics
 
 Batch = tuple[dict[str, Any], torch.Tensor]
 """The inputs and the labels, as upstream's loaders give them."""
@@ -50,6 +50,11 @@ class JobSteps:
         if not self._dims.dp_enabled:
             return int(own)
         return int(dist_utils.dist_sum(own.to(self._pipeline.device), self._dims.get_mesh("batch")))
+
+    def busy_shares(self) -> dict[str, float]:
+        """The metrics of how much of the passes since the last call each stage computed. It is collective."""
+        shares = self._pipeline.busy_shares() if self._dims.pp_enabled else []
+        return {f"{BUSY}{stage}": 100 * share for stage, share in enumerate(shares)}
 
     def forget_losses(self) -> None:
         self._loss.shares.clear()

@@ -18,7 +18,7 @@ import sys
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -27,6 +27,7 @@ import transformers
 import stagewise.training
 from scripts.nightly.model_sweep.comparison import Result, check
 from scripts.nightly.model_sweep.tasks import BARE_PARTS, TASKS
+from stagewise.training.swept import swept_classes
 
 SWEPT_MODELS = Path(stagewise.training.__file__).with_name("swept_models.txt")
 OUTCOMES = ("equal", "refused", "wrong", "failed", "unbuilt")
@@ -54,14 +55,22 @@ def equal_classes(results: Sequence[Result]) -> set[str]:
     return {result.model_class for result in results} - doubtful
 
 
-def faults(results: Sequence[Result], listed: set[str]) -> list[Result]:
+def listing(results: Sequence[Result]) -> str:
+    """A line for each equal class, with the sides on which its padding can be trimmed."""
+    sides = {result.model_class: result.trimmable_sides for result in results if result.task == "causal-lm"}
+    return "".join(" ".join([name, *sides.get(name, ())]) + "\n" for name in sorted(equal_classes(results)))
+
+
+def faults(results: Sequence[Result], listed: Mapping[str, frozenset[str]]) -> list[Result]:
     found = []
     for result in results:
         if result.task == BARE_PARTS:
             is_a_loss = result.outcome == "refused" and result.model_type not in REFUSED_AS_BARE_PARTS
         else:
             is_a_loss = result.outcome != "equal" and result.model_class in listed
-        if is_a_loss or result.outcome in ("wrong", "failed"):
+        if result.task == "causal-lm" and not listed.get(result.model_class, frozenset()) <= {*result.trimmable_sides}:
+            found.append(result._replace(outcome="wrong", cause=result.cause or "with its padding trimmed"))
+        elif is_a_loss or result.outcome in ("wrong", "failed"):
             found.append(result)
     return found
 
@@ -71,6 +80,10 @@ def print_counts(results: Sequence[Result]) -> None:
     for task in dict.fromkeys(result.task for result in results):
         counts = Counter(result.outcome for result in results if result.task == task)
         print(f"| {task} | {' | '.join(str(counts[outcome]) for outcome in OUTCOMES)} |")
+    if causal := [result for result in results if (result.task, result.outcome) == ("causal-lm", "equal")]:
+        sides = Counter(side for result in causal for side in result.trimmable_sides)
+        chunked = sum(result.has_chunked_loss for result in causal)
+        print(f"\nOf the equal causal LMs, {chunked} have a chunked loss. Padding can be trimmed for {dict(sides)}.")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -117,8 +130,9 @@ def main() -> int:
 
     print_counts(results)
     if options.write:
-        SWEPT_MODELS.write_text("".join(f"{name}\n" for name in sorted(equal_classes(results))))
-    found = faults(results, set(SWEPT_MODELS.read_text().split()))
+        SWEPT_MODELS.write_text(listing(results))
+        swept_classes.cache_clear()
+    found = faults(results, swept_classes())
     for result in found:
         print(f"{result.model_type} must be equal for {result.task}, and is {result.outcome}: {result.cause}")
     return int(bool(found))

@@ -61,6 +61,19 @@ def causal_lm(model: Any) -> Batch:
     return batch | {"labels": labels}
 
 
+def padded_on(side: str) -> Batch:
+    """For a causal language model: rows that are longer than its windows and chunks, each with a prompt."""
+    mask = mask_of([30, 6, 19, 11])
+    is_scored = mask & (torch.arange(mask.shape[1]) >= 2)
+    if side == "left":
+        mask, is_scored = mask.flip(1), mask.flip(1).cumsum(1) > 2
+    mask, is_scored = (
+        torch.nn.functional.pad(each, (3, 0) if side == "left" else (0, 3)) for each in (mask, is_scored)
+    )
+    tokens = words(*mask.shape) * mask
+    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~is_scored, IGNORED)}
+
+
 def masked_lm(model: Any) -> Batch:
     batch = text(model)
     if model.config.is_encoder_decoder:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -11,11 +11,13 @@ import torch
 from torch import nn
 
 from scripts.nightly.model_sweep import bare_parts
-from scripts.nightly.model_sweep.batches import Batch, arguments_of
+from scripts.nightly.model_sweep.batches import Batch, arguments_of, padded_on
 from scripts.nightly.model_sweep.configs import MOST_PARAMETERS
 from scripts.nightly.model_sweep.tasks import BARE_PARTS, TASKS
 from stagewise import Pipeline, StagewiseError
-from stagewise.pipeline.planning import plan_for_replay
+from stagewise.pipeline.costs import Workload
+from stagewise.pipeline.planning import plan_by_time
+from stagewise.training.logits import cross_entropy
 from stagewise.training.microbatches import cut
 
 STAGES = MICROBATCHES = 3
@@ -32,29 +34,35 @@ class Result(NamedTuple):
     microbatches: int = 0
     dtype: str = "float32"
     has_batch_norm: bool = False
+    trimmable_sides: Sequence[str] = ()
+    has_chunked_loss: bool = False
 
 
 def check(task: str, model_type: str) -> Result:
     """Batch norm sees one microbatch at a time, so a model that has it is compared twice.
 
-    That is as one microbatch, and then as several with its statistics frozen.
+    That is as one microbatch, and then as several with its statistics frozen. A causal language model is also tried
+    with its padding trimmed, on either side.
     """
     result = _compare_despite_rounding(task, model_type, freezes_statistics=False)
     if result.outcome == "equal" and result.has_batch_norm:
         return _compare_despite_rounding(task, model_type, freezes_statistics=True)
+    if result.outcome == "equal" and task == "causal-lm":
+        trials = {side: _compare_despite_rounding(task, model_type, False, side) for side in ("left", "right")}
+        return result._replace(trimmable_sides=[side for side in trials if trials[side].outcome == "equal"])
     return result
 
 
-def _compare_despite_rounding(task: str, model_type: str, freezes_statistics: bool) -> Result:
+def _compare_despite_rounding(task: str, model_type: str, freezes_statistics: bool, side: str = "") -> Result:
     """Microbatches are summed in another order, so float32's rounding alone can exceed the bound.
 
     A model in which it does is compared again in float64, at the same bound. That takes away rounding, and no fault.
     """
-    result = _compare(task, model_type, torch.float32, freezes_statistics)
+    result = _compare(task, model_type, torch.float32, freezes_statistics, side)
     if result.outcome != "wrong":
         return result
     with _in_float64():
-        again = _compare(task, model_type, torch.float64, freezes_statistics)
+        again = _compare(task, model_type, torch.float64, freezes_statistics, side)
     return result if again.outcome == "unbuilt" else again._replace(dtype="float64")
 
 
@@ -69,7 +77,7 @@ def _in_float64() -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
 
 
-def _compare(task: str, model_type: str, dtype: torch.dtype, freezes_statistics: bool) -> Result:
+def _compare(task: str, model_type: str, dtype: torch.dtype, freezes_statistics: bool, side: str) -> Result:
     result = Result(task, model_type, "unbuilt")
     settings = {"_experts_implementation": "eager"} if dtype == torch.float64 else {}  # The others have no float64.
     try:
@@ -85,7 +93,8 @@ def _compare(task: str, model_type: str, dtype: torch.dtype, freezes_statistics:
                 module.p = 0.0
         for norm in (*_batch_norms(model), *_batch_norms(whole)):
             norm.train(not freezes_statistics)
-        batch = {name: _cast(entry, dtype) for name, entry in TASKS[task].batch(whole).items()}
+        batch = padded_on(side) if side else TASKS[task].batch(whole)
+        batch = {name: _cast(entry, dtype) for name, entry in batch.items()}
         weights = copy.deepcopy(whole.state_dict())
         expected = bare_parts.run_whole(whole) if task == BARE_PARTS else _run_whole(whole, batch)
         expected |= _gradients([whole])
@@ -96,10 +105,14 @@ def _compare(task: str, model_type: str, dtype: torch.dtype, freezes_statistics:
     try:
         if task == BARE_PARTS:
             actual, parts = bare_parts.run_stages(model, STAGES, weights)
+        elif side:
+            actual, parts = _run_trimmed(model, weights, batch, side)
         else:
             most = 1 if result.has_batch_norm and not freezes_statistics else MICROBATCHES
             result = result._replace(microbatches=len(cut(batch, most, whole.main_input_name, whole.config)))
-            actual, parts = _run_pipeline(model, weights, batch, most)
+            with mock.patch.object(cross_entropy, "positions_in_a_chunk", return_value=3) as chunking:
+                actual, parts = _run_pipeline(model, weights, batch, most)
+            result = result._replace(has_chunked_loss=chunking.called)
     except Exception as error:
         outcome = "refused" if isinstance(error, StagewiseError) else "failed"
         return result._replace(outcome=outcome, cause=summary(error))
@@ -124,8 +137,20 @@ def _run_whole(model: nn.Module, batch: Batch) -> Tensors:
 
 
 def _run_pipeline(model: nn.Module, weights: Tensors, batch: Batch, most: int) -> tuple[Tensors, list[nn.Module]]:
-    layout = plan_for_replay(model, 1, STAGES, "loop")
-    pipe = Pipeline(model, layout=layout, schedule="Interleaved1F1B", microbatches=most, prove=True)
+    layout = plan_by_time(model, 1, [1] * STAGES, "loop", Workload())
+    options: dict[str, Any] = {"schedule": "Interleaved1F1B", "prove": True, "trim_padding": False}
+    return _step(Pipeline(model, layout=layout, microbatches=most, **options), weights, batch)
+
+
+def _run_trimmed(model: nn.Module, weights: Tensors, batch: Batch, side: str) -> tuple[Tensors, list[nn.Module]]:
+    """Two microbatches lose all their padding, and a third some of it."""
+    with mock.patch("stagewise.training.pipeline.trimmable_sides", return_value=frozenset([side])):
+        pipe = Pipeline(model)
+    with mock.patch("stagewise.training.cutter.group_by_length", return_value=[[0], [1], [2, 3]]):
+        return _step(pipe, weights, batch)
+
+
+def _step(pipe: Pipeline, weights: Tensors, batch: Batch) -> tuple[Tensors, list[nn.Module]]:
     for part in pipe.parts:
         part.load_state_dict({name: weights[name] for name in part.state_dict()})
     return {"the loss": pipe.forward_backward(**batch)}, pipe.parts

@@ -80,11 +80,20 @@ class Placeholder(torch.Tensor):
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """It runs for every operation between the units, and pytree takes several times as long for a call's arguments."""
+    found = []
+    for entry in tree.values() if type(tree) is dict else tree if type(tree) in (tuple, list) else [tree]:
+        if isinstance(entry, torch.Tensor):
+            found.append(entry)
+        elif type(entry) in (tuple, list, dict):
+            found += tensors_in(entry)
+        elif not isinstance(entry, PLAIN):
+            found += [leaf for leaf in tree_leaves(entry) if isinstance(leaf, torch.Tensor)]
+    return found
 
 
 def placeholders_in(tree: Any) -> list[Placeholder]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Placeholder)]
+    return [leaf for leaf in tensors_in(tree) if isinstance(leaf, Placeholder)]
 
 
 def with_received(tree: Any) -> Any:
@@ -115,6 +124,8 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Plac
     name = func.__self__.__name__ if is_property else func.__name__  # type: ignore[attr-defined]
     if name in PLACE:
         return func(torch.empty(0, device=observer.device))
+    if name in ("shape", "ndim", "dtype") and operands[0].meta is not None:
+        return func(operands[0].meta)
     if name in ("cpu", "cuda"):
         return first
     into_real = isinstance(first, torch.Tensor) and not isinstance(first, Placeholder)

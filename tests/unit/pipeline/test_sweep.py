@@ -39,5 +39,6 @@ def test_a_class_is_listed_only_while_it_is_equal_in_each_of_its_tasks():
     with_images = Result("image-text-to-text", "gemma3", "unbuilt", model_class="Gemma3")
     assert equal_classes([with_text]) == {"Gemma3"}
     assert equal_classes([with_text, with_images]) == set()
-    assert faults([with_text, with_images], listed={"Gemma3"}) == [with_images]
-    assert faults([with_text, with_images], listed=set()) == []
+    assert faults([with_text, with_images], listed={"Gemma3": frozenset()}) == [with_images]
+    assert [each.outcome for each in faults([with_text], listed={"Gemma3": frozenset(["left"])})] == ["wrong"]
+    assert faults([with_text, with_images], listed={}) == []

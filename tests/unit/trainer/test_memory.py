@@ -1,5 +1,7 @@
+import copy
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -7,10 +9,14 @@ import torch
 import transformers
 from torchtitan.protocols.train_spec import get_train_spec
 
-from torchtitan.stagewise.config import JobConfig, load_config
+from stagewise import Pipeline
+from stagewise.training.logits import cross_entropy
+from tests.integration.stepping.oracle import assert_close, assert_same_gradients
+from torchtitan.stagewise.config import load_config
 from torchtitan.stagewise.launch.preflight import check_job
-from torchtitan.stagewise.parallel import loss as job_loss
+from torchtitan.stagewise.models.llama import Llama, LlamaArgs
 from torchtitan.stagewise.parallel.estimate import estimate_job
+from torchtitan.stagewise.parallel.loss import JobLoss, build_loss
 
 CONFIGS = Path(__file__).parents[3] / "train_configs"
 GIB = 2**30
@@ -61,12 +67,26 @@ def test_the_launcher_warns_when_the_activations_do_not_fit_beside_the_state(mon
     assert ("will not fit: pipeline rank 0" in caplog.text) == warns
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_loss_in_chunks_has_the_gradient_of_the_whole_loss(monkeypatch, dtype):
-    monkeypatch.setattr(job_loss, "LOGITS_PER_CHUNK", 4 * 50)
-    logits, labels = torch.randn(2, 9, 50, dtype=dtype, requires_grad=True), torch.randint(50, (2, 9))
+@pytest.mark.parametrize("flags", [[], ["--compile.enable"]])
+def test_the_loss_in_chunks_has_the_gradient_of_the_whole_loss(flags):
+    model = Llama(LlamaArgs(dim=16, n_layers=1, n_heads=2, vocab_size=50, max_seq_len=9))
+    tokens, labels = torch.randint(50, (2, 2, 9))
     labels[0, :5] = -100
-    ours = job_loss.build_loss(get_train_spec("llama3"), JobConfig())(logits, labels)
-    whole = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
-    torch.testing.assert_close(ours, whole)
-    torch.testing.assert_close(*(torch.autograd.grad(loss / 13, logits) for loss in (ours, whole)), rtol=0, atol=0)
+    loss = JobLoss(build_loss(get_train_spec("llama3"), load_config(flags)), model)
+    pipe = Pipeline(copy.deepcopy(model), loss=loss, count=loss.count, forward="own")
+    whole = torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), labels.flatten())
+    whole.backward()
+    with mock.patch.object(cross_entropy, "positions_in_a_chunk", return_value=4) as chunking:
+        assert_close(pipe.forward_backward(**loss.microbatch(tokens, labels, {})), whole.detach())
+    assert chunking.called
+    assert_same_gradients(pipe, model)
+
+
+def test_the_plan_gives_each_stages_share_of_the_time_and_the_bubble():
+    default = str(CONFIGS / "debug_model.toml")
+    balanced, lopsided = (
+        estimate_job(default),
+        estimate_job(default, ["--parallelism.pipeline_parallel_split_points", "layers.1"]),
+    )
+    assert [stage.time_share for stage in balanced.stages] == pytest.approx([0.5, 0.5], abs=0.06)
+    assert lopsided.stages[0].time_share < 0.2 and 0.2 <= balanced.bubble < lopsided.bubble

@@ -22,7 +22,11 @@ def meta_model(flags):
     ("flags", "expected"),
     [
         ("", ["0: tok_embeddings layers.{0..2}", "1: layers.{3..5} norm output"]),
-        ("--model.flavor 8b", ["0: tok_embeddings layers.{0..15}", "1: layers.{16..31} norm output"]),
+        ("--model.flavor 8b", ["0: tok_embeddings layers.{0..16}", "1: layers.{17..31} norm output"]),
+        (
+            "--model.flavor 8b --parallelism.pipeline_parallel_device_memory_gib 71",
+            ["0: tok_embeddings layers.{0..15}", "1: layers.{16..31} norm output"],
+        ),
         (
             "--parallelism.pipeline_parallel_split_points layers.4",
             ["0: tok_embeddings layers.{0..3}", "1: layers.{4..5} norm output"],

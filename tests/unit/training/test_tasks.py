@@ -9,15 +9,16 @@ from torch import nn
 from scripts.nightly.model_sweep.comparison import check
 from scripts.nightly.model_sweep.tasks import TASKS
 from stagewise import Pipeline
-from stagewise.pipeline.planning import plan_for_replay, stage_units
+from stagewise.pipeline.costs import Workload
+from stagewise.pipeline.planning import plan_by_time, stage_units
 from stagewise.training.microbatches import cut
-from stagewise.training.proof import is_swept
+from stagewise.training.swept import is_swept
 from tests.integration.stepping.oracle import assert_close, assert_same_gradients, assert_same_step, padded, tiny
 
 
 def on_three_stages(model, **options):
     model = copy.deepcopy(model)
-    layout = plan_for_replay(model, 1, 3, "loop")
+    layout = plan_by_time(model, 1, [1] * 3, "loop", Workload())
     return Pipeline(model, layout=layout, schedule="Interleaved1F1B", **({"microbatches": 3, "prove": True} | options))
 
 

@@ -22,12 +22,14 @@ from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise import Layout
+from stagewise.training.logits.cross_entropy import mean_cross_entropy
+from stagewise.training.logits.head import HeadCall, find_head, head_name
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.registry import build_on_meta
 from torchtitan.stagewise.models.transformers_model import decoder_layers, is_transformers_model
 from torchtitan.stagewise.models.transformers_parallelize import checkpoint_activations
 from torchtitan.stagewise.parallel.job_pipeline import autocast_dtype
-from torchtitan.stagewise.parallel.loss import build_loss
+from torchtitan.stagewise.parallel.loss import is_chunked
 
 
 @dataclass
@@ -59,8 +61,10 @@ def trace_activations(
     model = _build(spec, model_args, config)
     dtype = None if fsdp else autocast_dtype(config)
     sharded_logits = settings.tensor_parallel_degree > 1
-    loss_builder = spec.build_loss_fn if sharded_logits else partial(build_loss, spec)
-    loss_fn = loss_builder(config, parallel_dims=None)
+    loss_fn = spec.build_loss_fn(config, parallel_dims=None)
+    head = find_head(model, head_name(model, layout.stages[-1].modules[-1]))
+    if head is not None and is_chunked(spec, config):
+        loss_fn = _chunk_loss(head)
     logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)  # It prints each error that it raises.
     with FakeTensorMode(allow_non_fake_inputs=True):
         _make_fake(model, TORCH_DTYPE_MAP[training.mixed_precision_param] if fsdp else None)
@@ -76,6 +80,21 @@ def trace_activations(
             tracker.end_forward()
             loss.backward()
     return tracker.stages
+
+
+def _chunk_loss(head: nn.Module) -> Callable[..., torch.Tensor]:
+    """As in a ``Pipeline``, with a label at every position. The head then returns no logits."""
+    losses = []
+
+    def forward(hidden: torch.Tensor) -> torch.Tensor:
+        call, positions = HeadCall(head, hidden), torch.arange(hidden.shape[:-1].numel())
+        vocabulary = call(hidden[:0]).shape[-1]
+        # torch's own operator would hide its buffers from the trace, and any operation on the logits rules it out.
+        losses.append(mean_cross_entropy(call, [torch.Tensor.float], positions, positions, 0.0, vocabulary))
+        return hidden.new_empty(*hidden.shape[:-1], 0)
+
+    head.forward = forward
+    return lambda logits, labels: losses.pop()
 
 
 def _build(spec: TrainSpec, model_args: BaseModelArgs, config: JobConfig) -> nn.Module:

@@ -10,12 +10,14 @@ from torchtitan.config import TORCH_DTYPE_MAP
 from stagewise import plan_stages
 from stagewise.names import fold_names
 from stagewise.tools import ReferenceModel
+from stagewise.training.balancing import estimate_time
+from stagewise.training.schedules import Schedule
 from torchtitan.stagewise.config import check_world_size, load_config, ranks_needed
 from torchtitan.stagewise.config.schema import Checkpoint
 from torchtitan.stagewise.models.registry import build_on_meta, resolve_model
 from torchtitan.stagewise.models.transformers_model import TransformersArgs, check_transformers_job
 from torchtitan.stagewise.parallel.memory import ADAM_SLOTS, JobMemory, RankMemory, tensors_by_stage
-from torchtitan.stagewise.parallel.stage_layout import layout_for
+from torchtitan.stagewise.parallel.stage_layout import layout_for, microbatches_of, schedule_of, workload_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class StageEstimate:
     modules: list[str]
     parameters: int
     weight_bytes: int
+    time_share: float
+    """Of the work of all stages."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Estimate:
     degrees: dict[str, int]
     schedule: str | None
     stages: list[StageEstimate]
+    bubble: float
+    """The share of a step that the ranks are expected to wait for each other."""
     ties: tuple[tuple[str, ...], ...]
     ranks: list[RankMemory]
     weights_checkpoint_bytes: int
@@ -58,11 +64,14 @@ def estimate_job(config_file: str, flags: Sequence[str] = (), world_size: int | 
     model = build_on_meta(spec, model_args, TORCH_DTYPE_MAP[config.training.dtype])
     if isinstance(model_args, TransformersArgs):
         check_transformers_job(model, model_args, config)
-    layout = layout_for(model, config)
+    layout = layout_for(model, config, world_size)
+    order = Schedule(schedule_of(config), layout.pp_degree).order(len(layout.stages), microbatches_of(config))
+    shares, bubble = estimate_time(model, layout, order, workload_of(config, world_size))
     memory = JobMemory(model, layout, config, world_size)
     stages, all_tensors = [], list[torch.Tensor]()
     for stage, tensors in zip(layout.stages, tensors_by_stage(model, layout), strict=True):
-        stages.append(StageEstimate(stage.index, stage.rank, fold_names(stage.modules), *_count(tensors.values())))
+        modules, share = fold_names(stage.modules), shares[stage.index]
+        stages.append(StageEstimate(stage.index, stage.rank, modules, *_count(tensors.values()), share))
         all_tensors += tensors.values()
     parameters, weights = _count(all_tensors)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -79,6 +88,7 @@ def estimate_job(config_file: str, flags: Sequence[str] = (), world_size: int | 
         degrees=memory.degrees,
         schedule=config.parallelism.pipeline_parallel_schedule if layout.pp_degree > 1 else None,
         stages=stages,
+        bubble=bubble,
         ties=layout.ties,
         ranks=memory.ranks(spec, model_args),
         weights_checkpoint_bytes=weights,

@@ -13,7 +13,9 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise import Layout, Pipeline
+from stagewise.checkpoint.collectives import Collectives
 from stagewise.pipeline import canonical_names, materialize
+from stagewise.training.balancing import memory_of
 from torchtitan.stagewise import patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.initial_weights import InitialWeights
@@ -35,7 +37,7 @@ def build_pipeline(
     seed: int,
     device: torch.device,
 ) -> Pipeline:
-    layout = layout_for(model, config)
+    layout = layout_for(model, config, dims.world_size, -Collectives().max(-memory_of(device)))
     table = stage_table(model, layout)
     logger.info("Model %s %s, %s:\n%s", config.model.name, config.model.flavor, parameter_count(model), table)
     # Upstream overlaps the experts' communication through a callback of torch's schedule runtime, which does not run.

@@ -6,15 +6,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
-from torchtitan.components.loss import IGNORE_INDEX, build_cross_entropy_loss
+from torchtitan.components.loss import IGNORE_INDEX, build_cross_entropy_loss, cross_entropy_loss
 from torchtitan.protocols.train_spec import LossFunction, TrainSpec
 
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.transformers_model import has_balancing_loss, is_transformers_model
-
-LOGITS_PER_CHUNK = 2**26
 
 
 class JobLoss:
@@ -57,21 +53,10 @@ def _no_cross_entropy(logits: torch.Tensor, *args: Any, **kwargs: Any) -> torch.
 
 
 def build_loss(spec: TrainSpec, config: JobConfig, **options: object) -> LossFunction:
-    """The spec's loss. Upstream's cross-entropy, which makes three float32 copies of the logits, runs in chunks."""
-    loss_fn = spec.build_loss_fn(config, **options)
-    compiled = config.compile.enable and "loss" in config.compile.components
-    if spec.build_loss_fn is not build_cross_entropy_loss or compiled:
-        return loss_fn
+    """The spec's loss. Upstream's is not compiled where a ``Pipeline`` runs it in chunks: that needs whole logits."""
+    return cross_entropy_loss if is_chunked(spec, config) else spec.build_loss_fn(config, **options)
 
-    def chunked(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        if isinstance(logits, DTensor) or logits.numel() <= LOGITS_PER_CHUNK:
-            return loss_fn(logits, labels)
-        tokens = max(1, LOGITS_PER_CHUNK // logits.shape[-1])
-        losses = []
-        for some_logits, their_labels in zip(
-            logits.flatten(0, 1).split(tokens), labels.flatten().split(tokens), strict=True
-        ):
-            losses.append(checkpoint(loss_fn, some_logits[None], their_labels[None], use_reentrant=False))
-        return torch.stack(losses).sum()
 
-    return chunked
+def is_chunked(spec: TrainSpec, config: JobConfig) -> bool:
+    """Under tensor parallelism each rank has only its share of the logits."""
+    return spec.build_loss_fn is build_cross_entropy_loss and config.parallelism.tensor_parallel_degree == 1

@@ -1,7 +1,6 @@
 """The memory on each device of a pipeline rank: its state, and its peak during a training step."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from stagewise.training import Action, Schedule
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.transformers_parallelize import reshards_after_forward
 from torchtitan.stagewise.parallel.activations import StageActivations, trace_activations
-from torchtitan.stagewise.parallel.stage_layout import schedule_of
+from torchtitan.stagewise.parallel.stage_layout import degrees_of, microbatches_of, schedule_of
 
 logger = logging.getLogger("stagewise")
 
@@ -50,14 +49,13 @@ class JobMemory:
     def __init__(self, model: nn.Module, layout: Layout, config: JobConfig, world_size: int) -> None:
         self._layout, self._config = layout, config
         self._devices = world_size // layout.pp_degree
-        self.degrees = degrees = _degrees(config, world_size)
+        self.degrees = degrees = degrees_of(config, world_size)
         self._shards = degrees["dp_shard"] * degrees["cp"]
         self._fsdp = self._shards * degrees["dp_replicate"] > 1
         training = config.training
         one_pass = training.local_batch_size * degrees["dp_shard"] * degrees["dp_replicate"]
         self._accumulates = training.global_batch_size > one_pass
-        microbatch_size = config.parallelism.pipeline_parallel_microbatch_size
-        self._microbatches = training.local_batch_size // microbatch_size if layout.pp_degree > 1 else 1
+        self._microbatches = microbatches_of(config)
         self._compute_size = TORCH_DTYPE_MAP[training.mixed_precision_param].itemsize
         self._reduce_size = TORCH_DTYPE_MAP[training.mixed_precision_reduce].itemsize
         self._tensors = tensors_by_stage(model, layout)
@@ -194,19 +192,3 @@ def _replay(actions: Sequence[Action], stages: Sequence[StageActivations]) -> tu
             in_flight, kept = in_flight - 1, kept - stage.kept
         peak = max(peak, kept)
     return most_in_flight, peak
-
-
-def _degrees(config: JobConfig, world_size: int) -> dict[str, int]:
-    settings = config.parallelism
-    degrees = {
-        "pp": settings.pipeline_parallel_degree,
-        "dp_replicate": settings.data_parallel_replicate_degree,
-        "dp_shard": settings.data_parallel_shard_degree,
-        "cp": settings.context_parallel_degree,
-        "tp": settings.tensor_parallel_degree,
-    }
-    rest = world_size // abs(math.prod(degrees.values()))
-    for name, degree in degrees.items():
-        if degree == -1:
-            degrees[name] = rest
-    return degrees | {"ep": settings.expert_parallel_degree}

@@ -3,23 +3,32 @@
 import math
 from itertools import pairwise
 
+import torch
 from torch import nn
 from torch.distributed.pipelining import schedules
+from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed.pipeline_parallel import generate_llm_fqn_per_model_part
 
 from stagewise.errors import LayoutError
 from stagewise.names import fold_names, format_bytes, suggest
 from stagewise.pipeline import Layout, Placement, plan_stages, stage_sizes, stage_units
-from torchtitan.stagewise.config import JobConfig
+from stagewise.pipeline.costs import Workload
+from stagewise.training.balancing import default_layout, memory_of
+from stagewise.training.schedules import Schedule
+from torchtitan.stagewise.config import JobConfig, ranks_needed
 from torchtitan.stagewise.config.schema import Parallelism
 from torchtitan.stagewise.models.transformers_model import decoder_layers, has_adapter, is_transformers_model
+from torchtitan.stagewise.patches.device import gpu_count
 
 _PEFT_PREFIX = "base_model.model."
 _V_SCHEDULES = (schedules.ScheduleZBVZeroBubble, schedules.ScheduleDualPipeV)
 
 
-def layout_for(model: nn.Module, config: JobConfig) -> Layout:
-    """Stages are balanced by parameter count, unless the config says where they begin."""
+def layout_for(model: nn.Module, config: JobConfig, world_size: int | None = None, device_bytes: int = 0) -> Layout:
+    """Stages are balanced by time within the devices' memory, unless the config says where they begin.
+
+    By default that is for the fewest ranks that run the job, on devices like this machine's.
+    """
     settings = config.parallelism
     degree = settings.pipeline_parallel_degree
     if degree == 1:
@@ -37,9 +46,12 @@ def layout_for(model: nn.Module, config: JobConfig) -> Layout:
             f"the config makes {count} stages, but the {settings.pipeline_parallel_schedule} schedule runs one on each "
             f"of the {degree} pipeline ranks. Make {degree} stages, or use a looped schedule such as Interleaved1F1B."
         )
-    layout = plan_stages(model, degree, num_stages=count, placement=placement, modules=modules)
-    if modules:  # Balanced stages follow the forward's order already.
+    if modules:
+        layout = plan_stages(model, degree, placement=placement, modules=modules)
         _check_order(stage_units(model), layout)
+    else:
+        workload = workload_of(config, world_size or ranks_needed(config), device_bytes)
+        layout = default_layout(model, Schedule(schedule_of(config), degree), microbatches_of(config), workload)
     if has_adapter(model):
         _check_every_stage_trains(model, layout)
     return layout
@@ -51,6 +63,44 @@ def schedule_of(config: JobConfig) -> str:
     if settings.pipeline_parallel_degree == 1:
         return "1F1B"
     return settings.pipeline_parallel_schedule_csv or settings.pipeline_parallel_schedule
+
+
+def microbatches_of(config: JobConfig) -> int:
+    """In one pass of the schedule."""
+    settings = config.parallelism
+    if settings.pipeline_parallel_degree == 1:
+        return 1
+    return config.training.local_batch_size // settings.pipeline_parallel_microbatch_size
+
+
+def workload_of(config: JobConfig, world_size: int, device_bytes: int = 0) -> Workload:
+    training, degrees = config.training, degrees_of(config, world_size)
+    given = int(config.parallelism.pipeline_parallel_device_memory_gib * 2**30)
+    return Workload(
+        length=training.seq_len,
+        tokens=training.local_batch_size // microbatches_of(config) * training.seq_len // degrees["cp"],
+        recomputes=config.activation_checkpoint.mode == "full",
+        compute_bytes=TORCH_DTYPE_MAP[training.mixed_precision_param].itemsize,
+        fsdp_degree=degrees["dp_shard"] * degrees["cp"],
+        tp_degree=degrees["tp"],
+        device_bytes=given or device_bytes or memory_of(torch.device("cuda:0" if gpu_count() else "cpu")),
+    )
+
+
+def degrees_of(config: JobConfig, world_size: int) -> dict[str, int]:
+    settings = config.parallelism
+    degrees = {
+        "pp": settings.pipeline_parallel_degree,
+        "dp_replicate": settings.data_parallel_replicate_degree,
+        "dp_shard": settings.data_parallel_shard_degree,
+        "cp": settings.context_parallel_degree,
+        "tp": settings.tensor_parallel_degree,
+    }
+    rest = world_size // abs(math.prod(degrees.values()))
+    for name, degree in degrees.items():
+        if degree == -1:
+            degrees[name] = rest
+    return degrees | {"ep": settings.expert_parallel_degree}
 
 
 def parameter_count(model: nn.Module) -> str:

@@ -18,6 +18,7 @@ from torchtitan.stagewise.config import JobConfig
 
 logger = logging.getLogger("stagewise")
 
+BUSY = "pipeline/busy(%)/stage_"
 _GPU_ONLY = ("memory/", "mfu", "validation_metrics/memory/")
 
 
@@ -96,6 +97,8 @@ class Metrics(MetricsProcessor):
             f"{color.orange}grad_norm: {metrics['grad_norm']:7.4f}  {color.yellow}lr: {metrics['lr']:.2e}  "
             f"{color.blue}tps: {round(metrics['throughput(tps)']):,}"
         )
+        if busy := [f"{share:.0f}%" for name, share in metrics.items() if name.startswith(BUSY)]:
+            line += f"  busy: {' '.join(busy)}"
         if "mfu(%)" in metrics:
             line += f"  {color.turquoise}memory: {metrics['memory/max_reserved(GiB)']:5.2f}GiB"
             line += f"  {color.cyan}tflops: {metrics['tflops']:,.2f}  {color.magenta}mfu: {metrics['mfu(%)']:.2f}%"

@@ -1,5 +1,6 @@
 """Random numbers in the code between the units. Each stage would draw others, so a draw stays on its stage."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,24 @@ from stagewise.pipeline.autoforward.placeholder import Placeholder, on_meta, pla
 
 # The arguments by which dropout, attention and recurrent operators are told to draw nothing.
 _SWITCHES = frozenset({"train", "training", "p", "dropout", "dropout_p"})
+# What masks and rotations are made of. Watching their operators would take longer than they do.
+_NEVER_RANDOM = frozenset(
+    {
+        "__getitem__",
+        "view",
+        "reshape",
+        "expand",
+        "unsqueeze",
+        "transpose",
+        "cat",
+        "to",
+        "float",
+        "arange",
+        "size",
+        "dim",
+    }
+    | {"add", "sub", "mul", "matmul", "cos", "sin", "diff", "cumsum", "eq", "ne", "__eq__", "all", "__bool__"}
+)
 _AGAINST_ZERO = {"lt": False, "__lt__": False, "ge": True, "__ge__": True}
 
 
@@ -55,7 +74,7 @@ class RandomnessGuard(TorchFunctionMode):
         # Layer drop tests ``torch.rand(()) < rate`` even at a rate of zero, where every stage gets the same answer.
         if name in _AGAINST_ZERO and args[0] is self._last_uniform and _is_zero(args[-1]):
             return torch.full(args[0].shape, _AGAINST_ZERO[name])
-        if placeholders_in((args, kwargs)):
+        if (name in _NEVER_RANDOM and not inspect.isfunction(func)) or placeholders_in((args, kwargs)):
             return func(*args, **kwargs)
         with _Operators() as operators:
             result = func(*args, **kwargs)
