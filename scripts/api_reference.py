@@ -30,7 +30,7 @@ page from the docstrings.
 
 # Each name is under `stagewise.`.
 CONTENTS = {
-    "Training in your own loop": ["Pipeline"],
+    "Training in your own loop": ["Pipeline", "Watchdog"],
     "Training with another trainer": [
         "integrations.transformers.PipelineTrainer",
         "integrations.transformers.PipelineMixin",
@@ -93,6 +93,7 @@ INTERNAL_METHODS = (
     "VerifiedStorageReader.*",
     "PipelineMixin.*",
     "Checkpointer.has_failed",
+    "Checkpointer.newest_snapshot",
     "Checkpointer.process_group",
     "Checkpointer.save_items",
     "KeepBest.best",

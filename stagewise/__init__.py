@@ -42,5 +42,6 @@ if TYPE_CHECKING:  # These need torch, and `stagewise --help` must not wait for 
     from stagewise.pipeline.split import split_model as split_model
     from stagewise.pipeline.ties import TiedWeights as TiedWeights
     from stagewise.training.pipeline import Pipeline as Pipeline
+    from stagewise.training.watchdog import Watchdog as Watchdog
 else:
     __all__, __getattr__ = lazy_exports(__name__)

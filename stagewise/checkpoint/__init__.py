@@ -1,6 +1,8 @@
 """Saving and loading. ``stagewise`` itself exports what a training loop needs; this adds what our trainers need."""
 
 from stagewise.checkpoint.collectives import Collectives as Collectives
+from stagewise.checkpoint.run.local_tier.handover import hand_over_snapshots as hand_over_snapshots
+from stagewise.checkpoint.run.local_tier.lineage import LINEAGE_FILE as LINEAGE_FILE
 from stagewise.checkpoint.run.restarts import DivergenceRecord as DivergenceRecord
 from stagewise.checkpoint.run.restarts import resume_job as resume_job
 from stagewise.checkpoint.run.schedule import PREEMPTION_SIGNALS as PREEMPTION_SIGNALS

@@ -1,6 +1,7 @@
 """The ranks of a job: which of them form a pipeline, which are replicas, and the device and groups of this one."""
 
 import atexit
+import logging
 import os
 import weakref
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from stagewise.checkpoint.collectives import Collectives, lost_contact_as_error
 from stagewise.errors import ConfigError
+
+logger = logging.getLogger("stagewise")
 
 _DATA_DIMENSIONS = ("dp", "fsdp", "cp")
 # A process group cannot be let go of on one rank alone, so pipelines over the same ranks share theirs.
@@ -74,6 +77,12 @@ def _join_process_group() -> None:
     backend = "gloo"
     if accelerator is not None and accelerator.type in ("cuda", "xpu"):
         backend = f"cpu:gloo,{accelerator.type}:{dist.get_default_backend_for_device(accelerator)}"
+    shares_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if shares_store and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and os.environ.get("RANK") == "0":
+        logger.warning(
+            "torchrun keeps its store across restarts, so restarted ranks may find dead addresses in it, and a new "
+            "node ends the job. Start torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
+        )
     dist.init_process_group(backend)
     atexit.register(_leave_process_group)
 

@@ -4,6 +4,7 @@ A collective's timeout cannot do this. It does not know which rank is late, and 
 each rank has a heartbeat in the process group's store. Rank 0 watches all ranks, and all ranks watch rank 0.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -75,6 +76,7 @@ class Watchdog:
         for work in (self._exchange_beats, self._watch):
             self._threads.append(threading.Thread(target=work, name="stagewise-watchdog", daemon=True))
             self._threads[-1].start()
+        atexit.register(self.close)  # A thread that returns from the store while Python shuts down aborts the process.
 
     def __enter__(self) -> Self:
         return self
@@ -98,6 +100,7 @@ class Watchdog:
 
     def close(self) -> None:
         """Stop watching. The other ranks no longer expect to hear from this one."""
+        atexit.unregister(self.close)
         self._closed.set()
         for thread in self._threads:
             thread.join(self._limit)
@@ -135,7 +138,7 @@ class Watchdog:
     def _judge(self) -> str:
         silence = {rank: self._now - self._heard[rank] for rank, beat in self._beats.items() if not beat.has_left}
         if max(silence.values(), default=0) < self._limit:
-            return _stuck_ranks(self._beats, self._hosts, self._limit)
+            return _stuck_ranks(self._beats, self._hosts, self._limit - 2 * self._interval)
         if self._now - self._store_answered > self._limit / 2:
             return (
                 f"the job's store, beside {_named([0], self._hosts)}, has not answered for {self._limit:.0f} s. That "

@@ -1,9 +1,11 @@
 """Upstream's training loop, around a ``Pipeline`` and Stagewise checkpoints."""
 
+import contextlib
 import dataclasses
 import logging
 import math
 import os
+import signal
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -21,7 +23,8 @@ from torchtitan.protocols.train_spec import TrainSpec
 from torchtitan.tools import utils as upstream_tools
 from torchtitan.train import Trainer
 
-from stagewise import ConfigError, NonFiniteError, TiedWeights
+from stagewise import ConfigError, NonFiniteError, TiedWeights, Watchdog
+from stagewise.checkpoint import Collectives
 from torchtitan.stagewise import data, patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.registry import build_on_meta, model_record, resolve_model
@@ -36,6 +39,9 @@ from torchtitan.stagewise.step import JobSteps, Validator
 
 logger = logging.getLogger("stagewise")
 
+PAUSE_SIGNAL = signal.SIGUSR2
+"""The launcher sends it when a node joins. The ranks keep the step that they are at, and exit."""
+
 _GPU_SETTINGS = (
     "profiling.enable_memory_snapshot",
     "training.enable_cpu_offload",
@@ -45,14 +51,17 @@ _GPU_SETTINGS = (
 
 
 class StagewiseTrainer(Trainer):
-    """It has a constructor and a step of its own, since upstream's build and run the stages themselves."""
+    """It has a constructor and a step of its own, since upstream's build and run the stages themselves.
+
+    ``elastic_batch`` is the global batch of a job whose number of nodes may change. Such a job can also be paused.
+    """
 
     job_config: JobConfig
     metrics_processor: Metrics
     checkpointer: JobCheckpoints  # type: ignore[assignment]
     dataloader: Any
 
-    def __init__(self, job_config: JobConfig) -> None:
+    def __init__(self, job_config: JobConfig, elastic_batch: int | None = None) -> None:
         if not gpu_count():
             patches.use_cpu()
             _turn_off_gpu_settings(job_config)
@@ -65,18 +74,22 @@ class StagewiseTrainer(Trainer):
         self.device = torch.device(upstream_tools.device_type, int(os.environ["LOCAL_RANK"]))
         upstream_tools.device_module.set_device(self.device)
         self.parallel_dims = dims = self.init_distributed()
+        self._watchdog = Watchdog(timedelta(seconds=job_config.comm.train_timeout_seconds))
         job_config.maybe_log()
         self.gc_handler = upstream_tools.GarbageCollection(training.gc_freq, training.gc_debug)
         dist_utils.set_determinism(dims, self.device, job_config.debug, distinct_seed_mesh_dims=["pp"])
         self.seed = shared_seed(job_config.debug.seed)
 
         replicas = dims.dp_replicate * dims.dp_shard
-        self.gradient_accumulation_steps = max(1, training.global_batch_size // (training.local_batch_size * replicas))
+        batch = elastic_batch or training.global_batch_size
+        self.gradient_accumulation_steps = max(1, batch // (training.local_batch_size * replicas))
         self.tokens_per_step = (
             self.gradient_accumulation_steps * training.local_batch_size * replicas * training.seq_len
         )
         self.step = self.ntokens_seen = self._steps_taken = 0
         self._grad_norm, self._loss = torch.zeros(()), 0.0
+        self._is_elastic = elastic_batch is not None
+        self._told_to_pause = self._is_paused = False
         self._build_data()
         self._build_model()
         if job_config.validation.enable:
@@ -97,15 +110,43 @@ class StagewiseTrainer(Trainer):
         if self.checkpointer.told_to_stop:
             outlook = "Launch again to go on" if self.checkpointer.saves else "This job saves no checkpoints"
             logger.info("Stopped after step %d, as a signal asked. %s.", self.step, outlook)
+        elif self._is_paused:
+            logger.info("Paused after step %d.", self.step)
         elif self._steps_taken:
             logger.info("Training completed at step %d.", self.step)
         else:
             logger.info("Nothing to do: the run is at step %d. Raise training.steps to extend it.", self.step)
 
     def should_continue_training(self) -> bool:
-        return super().should_continue_training() and not self.checkpointer.told_to_stop
+        return super().should_continue_training() and not self.checkpointer.told_to_stop and not self._pauses()
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._watchdog.close()
+
+    def post_dataloading_process(self, *batch: Any) -> Any:
+        self._watchdog.advance()
+        return super().post_dataloading_process(*batch)
 
     def train_step(self, data_iterator: Iterator[Any]) -> None:
+        # A launch's first step may compile, or wait for a stream to reach its position.
+        with self._watchdog.step() if self._steps_taken else contextlib.nullcontext():
+            self._take_step(data_iterator)
+
+    def _pauses(self) -> bool:
+        if not self._is_elastic:
+            return False
+        if not self._steps_taken:  # Until now the signal ends the rank, which has nothing to lose.
+            signal.signal(PAUSE_SIGNAL, lambda *_: setattr(self, "_told_to_pause", True))
+            return False
+        self._is_paused = bool(Collectives().max(self._told_to_pause))
+        if self._is_paused:
+            self.checkpointer.secure(self.step)
+        return self._is_paused
+
+    def _take_step(self, data_iterator: Iterator[Any]) -> None:
         batches = [next(data_iterator) for _ in range(self.gradient_accumulation_steps)]
         self.metrics_processor.tokens_seen += self.tokens_per_step
         rate = self.lr_schedulers.schedulers[0].get_last_lr()[0]
@@ -117,7 +158,8 @@ class StagewiseTrainer(Trainer):
         self.lr_schedulers.step()
         if self.metrics_processor.should_log(self.step):
             highest = self.steps.highest_loss()
-            self.metrics_processor.log(self.step, self._loss, highest, self._grad_norm.item(), {"lr": rate})
+            others = {"lr": rate, **self.steps.busy_shares()}
+            self.metrics_processor.log(self.step, self._loss, highest, self._grad_norm.item(), others)
         self._steps_taken += 1
         if self._steps_taken == 1 and self.step > 1:  # Upstream shortens the timeouts after step 1 only.
             timeout = timedelta(seconds=self.job_config.comm.train_timeout_seconds)

@@ -110,6 +110,12 @@ class Checkpointer:
         """Whether this rank knows that a background save has failed. It is not collective, and does not wait."""
         return any(pending.failed for pending in self._tiers.in_background)
 
+    @property
+    def newest_snapshot(self) -> int | None:
+        """After ``wait``, the step of the last snapshot that this launch took or resumed."""
+        snapshots = self._tiers.snapshots
+        return snapshots.newest.name.step if snapshots and snapshots.newest else None
+
     def __enter__(self) -> Self:
         return self
 

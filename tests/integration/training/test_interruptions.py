@@ -131,9 +131,12 @@ def test_two_nodes_train_save_and_resume_one_job(tmp_path, eight_steps):
         }
         threads = max(1, len(os.sched_getaffinity(0)) // 2)
         variables = {f"PET_{name.upper()}": value for name, value in options.items()}
-        by_script = jobs.start(tmp_path, f"--training.steps {steps}", OMP_NUM_THREADS=threads, **variables)
-        by_hand = torchrun(tmp_path, " ".join(f"--{k}={v}" for k, v in options.items()), f"--training.steps {steps}")
-        outputs = jobs.finish(by_script) + jobs.finish(by_hand)
+        by_hand, flags = " ".join(f"--{k}={v}" for k, v in options.items()), f"--training.steps {steps}"
+        if steps == 4:
+            nodes = [torchrun(tmp_path, by_hand, flags) for _ in range(2)]
+        else:
+            nodes = [jobs.start(tmp_path, flags, OMP_NUM_THREADS=threads, **variables) for _ in range(2)]
+        outputs = "".join(map(jobs.finish, nodes))
     assert outputs.count("Resumed step 4 ") == 2
     assert_same_end(tmp_path, eight_steps.folder, 8)
 

@@ -12,11 +12,12 @@ STAGES = "--parallelism.module_fqns_per_model_part"
 @pytest.fixture(autouse=True)
 def no_rank_starts(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(agent, "elastic_launch", lambda *arguments: pytest.fail("ranks were started"))
+    monkeypatch.setattr(agent, "join", lambda *arguments: pytest.fail("ranks were started"))
     monkeypatch.setattr(console, "set_up_logging", lambda *arguments, **options: None)
     monkeypatch.setattr(preflight, "gpu_count", lambda: 0)
     monkeypatch.setattr(device, "gpu_count", lambda: 0)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for name in ("NGPU", "LOG_RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
 
@@ -31,6 +32,8 @@ def no_rank_starts(monkeypatch, tmp_path):
         ),
         ({"NGPU": "3"}, "", "needs 2 ranks or a multiple of that"),
         ({"NGPU": "two"}, "", "NGPU is 'two'"),
+        ({"PET_NNODES": "4:3"}, "", "PET_NNODES is '4:3'"),
+        ({"PET_NNODES": "2", "PET_RDZV_BACKEND": "etcd"}, "", "Set PET_RDZV_BACKEND=c10d"),
         ({"LOG_RANK": "all"}, "", "LOG_RANK is 'all'"),
         ({"CUDA_VISIBLE_DEVICES": "0,1"}, "", "CUDA_VISIBLE_DEVICES is '0,1', but torch"),
         ({}, "--compile.enable --compile.backend inducter", "Did you mean 'inductor'?"),

@@ -1,7 +1,6 @@
 """Each test shows the upstream behaviour that a patch works around. When one fails, its patch can go."""
 
 import contextlib
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -13,10 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher import LaunchConfig, elastic_launch
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
@@ -34,8 +29,6 @@ from torchtitan.train import Trainer
 from tests.ranks import RankPool
 from torchtitan.stagewise import patches
 from torchtitan.stagewise.patches.restarts import fresh_store
-
-OWN_PID = "$$$$"  # torchrun treats arguments as templates, and hands the shell $$.
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs a machine with no GPU")
@@ -67,35 +60,6 @@ def test_qwen3_still_groups_its_experts_on_any_device():
     assert model_args.moe_args.use_grouped_mm
     patches.group_experts_only_on_hopper(model_args)
     assert not model_args.moe_args.use_grouped_mm
-
-
-def error_of_launching(script, folder, ranks, **options):
-    settings = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
-    config = LaunchConfig(1, 1, ranks, DefaultLogsSpecs(str(folder)), **settings, **options)
-    with ThreadPoolExecutor() as pool:  # Outside the main thread, the agent leaves the signal handlers alone.
-        return pool.submit(elastic_launch(config, "sh"), "-c", script).exception()
-
-
-def test_torchruns_agent_still_restarts_a_rank_that_a_stop_signal_ended(tmp_path):
-    def starts_of_a_rank(log):
-        error = error_of_launching(f"echo >> '{log}'; kill {OWN_PID}", tmp_path, 1, run_id=log.name, max_restarts=1)
-        return type(error), len(log.read_text())
-
-    assert starts_of_a_rank(tmp_path / "upstream") == (ChildFailedError, 2)
-    with patches.no_restart_after([signal.SIGTERM]):
-        assert starts_of_a_rank(tmp_path / "patched") == (SignalException, 1)
-
-
-def test_torchruns_agent_still_names_the_peer_of_a_killed_rank(tmp_path):
-    def first_failure():
-        script = f"[ $RANK = 1 ] && kill -9 {OWN_PID}; exit 1"
-        error = error_of_launching(script, tmp_path, 2, run_id="job", max_restarts=0, monitor_interval=2)
-        rank, failure = error.get_first_failure()
-        return rank, failure.exitcode
-
-    assert first_failure() == (0, 1)
-    with patches.reporting_killed_ranks():
-        assert first_failure() == (1, -signal.SIGKILL)
 
 
 def sleeps_of_upstreams_loop():

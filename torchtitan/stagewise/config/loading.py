@@ -30,12 +30,12 @@ _CONFIG_FILE = "job.config_file"
 _CUSTOM_MODULE = ("job.custom_config_module", "experimental.custom_args_module")
 
 
-def load_config(argv: Sequence[str]) -> JobConfig:
+def load_config(argv: Sequence[str], changes: Mapping[str, Any] | None = None) -> JobConfig:
     """Read the job that ``argv`` describes: flags override the config file, which overrides the defaults.
 
     Without ``--job.config_file``, the packaged default job is the file. Raises `ConfigError` for all that can be
     known to fail without the model, the data, the number of ranks or what a user's module registers. ``--help`` prints
-    every key and exits.
+    every key and exits. ``changes`` are values by dotted key that override all else.
     """
     flags = split_flags([argument for argument in argv if argument not in _HELP])
     chosen = _last_flag(flags, _CONFIG_FILE)
@@ -58,6 +58,7 @@ def load_config(argv: Sequence[str]) -> JobConfig:
     for leaf in ("local_batch_size", "seq_len"):
         if f"validation.{leaf}" not in translation.settings:
             values[f"validation.{leaf}"] = values[f"training.{leaf}"]
+    values |= changes or {}
     _refuse(limit_problems(values), translation.settings, name)
     config = _build(keys, values, name)
     _refuse(combination_problems(config, values), translation.settings, name)

@@ -42,6 +42,14 @@ def world_size_problems(config: JobConfig, world_size: int) -> Iterator[Problem]
         yield from _batch_problems(config, _data_parallel_degree(config, world_size))
 
 
+def data_parallel_degrees(config: JobConfig, world_size: int) -> tuple[int, int]:
+    """The replicate and the shard degree on ``world_size`` ranks, with a number in the place of -1."""
+    degrees, total = _least_degrees(config.parallelism), _data_parallel_degree(config, world_size)
+    if config.parallelism.data_parallel_replicate_degree == -1:
+        return total // degrees[_SHARD], degrees[_SHARD]
+    return degrees[_REPLICATE], total // degrees[_REPLICATE]
+
+
 def fill_in_replicas(config: JobConfig, world_size: int) -> None:
     """Turn a replicate degree of -1 into a number, as upstream does only for the shard degree."""
     if config.parallelism.data_parallel_replicate_degree == -1 and world_size % ranks_needed(config) == 0:

@@ -1,5 +1,6 @@
 """Upstream's job config with the keys that Stagewise adds and the defaults that it changes."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -127,8 +128,11 @@ class Checkpoint(upstream.Checkpoint):
 
 @dataclass
 class Comm(upstream.Comm):
+    train_timeout_seconds: int = 100
+    """A rank or node that freezes is noticed within this time. After the first step, it also limits each collective."""
+
     join_timeout_seconds: int = 1800
-    """How long a node's launcher waits for the other nodes, which may still be downloading or tokenizing."""
+    """How long a node's launcher waits for the other nodes, at the start and for a replacement."""
 
 
 @dataclass
@@ -152,3 +156,9 @@ class JobConfig(upstream.JobConfig):
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     comm: Comm = field(default_factory=Comm)
     validation: Validation = field(default_factory=Validation)
+
+
+def run_folder(config: JobConfig) -> str:
+    """The folder or URL of the job's checkpoints."""
+    folder = config.checkpoint.folder
+    return folder if "://" in folder else os.path.join(config.job.dump_folder, folder)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from stagewise import StagewiseError, open_checkpoint
-from torchtitan.stagewise.config.schema import JobConfig
+from torchtitan.stagewise.config.schema import JobConfig, run_folder
 from torchtitan.stagewise.data import hub
 from torchtitan.stagewise.data.child_process import run_in_child
 from torchtitan.stagewise.data.disk_cache import cache_root, digest
@@ -70,11 +70,8 @@ def _saved_position(job_config: JobConfig) -> dict[str, Any]:
     settings = job_config.checkpoint
     if not settings.enable or "dataloader" in settings.exclude_from_loading:
         return {}
-    in_url = "://" in settings.folder
     try:
-        with open_checkpoint(
-            settings.folder if in_url else os.path.join(job_config.job.dump_folder, settings.folder)
-        ) as checkpoint:
+        with open_checkpoint(run_folder(job_config)) as checkpoint:
             state = checkpoint.extra.get("dataloader", {})
     except StagewiseError:  # There is no step yet, or the resume will say what is wrong with it.
         return {}

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
@@ -38,6 +39,16 @@ def set_up_logging(local_rank: int, on_cpu: bool) -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "5")
     for message in _HARMLESS_WARNINGS if shown else ("",):
         warnings.filterwarnings("ignore", message=message)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For reading a config in the launcher. The ranks will say all that there is to say about it."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def logged_ranks() -> set[int]:

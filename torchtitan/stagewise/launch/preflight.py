@@ -15,6 +15,7 @@ from stagewise.errors import ConfigError
 from stagewise.names import format_bytes
 from stagewise.training import Schedule
 from torchtitan.stagewise.config import JobConfig, check_registered_names, check_world_size
+from torchtitan.stagewise.convert.to_hf import check_last_export
 from torchtitan.stagewise.data import prepare_data
 from torchtitan.stagewise.models.registry import build_on_meta, resolve_model
 from torchtitan.stagewise.models.transformers_model import TransformersArgs, check_transformers_job
@@ -36,6 +37,20 @@ def check_job(config: JobConfig, world_size: int, local_ranks: int, *, estimate_
     Args:
         estimate_memory: Also warn if it will not fit. That can take seconds, so the launcher asks, and no rank does.
     """
+    if shortfall := check_layout(config, world_size, local_ranks, estimate_memory=estimate_memory):
+        logger.warning(
+            "This job will not fit: %s. Use more ranks, a smaller microbatch, a shorter training.seq_len or "
+            "--activation_checkpoint.mode full. `stagewise plan` shows the memory of each rank.",
+            shortfall,
+        )
+    spec, model_args = resolve_model(config)
+    if uses_our_data(spec):
+        custom = None if spec.build_tokenizer_fn in (None, build_hf_tokenizer) else spec.build_tokenizer_fn
+        prepare_data(config, model_args.vocab_size, custom(config) if custom else None)  # type: ignore[attr-defined]
+
+
+def check_layout(config: JobConfig, world_size: int, local_ranks: int, *, estimate_memory: bool) -> str | None:
+    """The checks that need no data. Returns what the job lacks in memory, if that was estimated."""
     if config.comm.mode != "default":
         raise ConfigError(
             f"comm.mode = {config.comm.mode!r} has no real ranks to audit. For a dry run, use `stagewise plan`."
@@ -48,6 +63,7 @@ def check_job(config: JobConfig, world_size: int, local_ranks: int, *, estimate_
     if isinstance(model_args, TransformersArgs):
         check_transformers_job(model, model_args, config)
         check_saved_adapter(config, model_args.adapter)
+    check_last_export(config, spec, model_args, model)
     _check_heads(config, model_args)
     _check_kernels(config, model_args)
     if config.validation.enable and spec.build_validator_fn is None:
@@ -60,16 +76,14 @@ def check_job(config: JobConfig, world_size: int, local_ranks: int, *, estimate_
             f"The validator of {config.model.name} calls the model as torchtitan does, which a pipeline and a model of "
             "transformers do not allow. Give the TrainSpec torchtitan's build_validator, or turn validation.enable off."
         )
-    layout = layout_for(model, config)
+    layout = layout_for(model, config, world_size)
     Schedule(schedule_of(config), layout.pp_degree).check(layout)
-    if estimate_memory:
-        _warn_unless_it_fits(JobMemory(model, layout, config, world_size), spec, model_args, local_ranks)
-    if uses_our_data(spec):
-        custom = None if spec.build_tokenizer_fn in (None, build_hf_tokenizer) else spec.build_tokenizer_fn
-        prepare_data(config, model_args.vocab_size, custom(config) if custom else None)  # type: ignore[attr-defined]
+    if not estimate_memory:
+        return None
+    return _shortfall(JobMemory(model, layout, config, world_size), spec, model_args, local_ranks)
 
 
-def _warn_unless_it_fits(memory: JobMemory, spec: TrainSpec, model_args: BaseModelArgs, local_ranks: int) -> None:
+def _shortfall(memory: JobMemory, spec: TrainSpec, model_args: BaseModelArgs, local_ranks: int) -> str | None:
     if gpu_count():
         available = torch.cuda.get_device_properties(0).total_memory - _GPU_OVERHEAD_BYTES
         where = "a GPU here has for tensors"
@@ -77,17 +91,14 @@ def _warn_unless_it_fits(memory: JobMemory, spec: TrainSpec, model_args: BaseMod
         available = psutil.virtual_memory().total // local_ranks
         where = "each rank has of this machine's memory"
     if memory.upper_bound() <= available:
-        return
+        return None
     worst = max(memory.ranks(spec, model_args), key=lambda rank: rank.peak_bytes or rank.total_bytes)
-    if (needed := worst.peak_bytes or worst.total_bytes) > available:
-        logger.warning(
-            "This job will not fit: pipeline rank %d needs about %s (%s of weights, gradients and optimizer state), "
-            "more than the %s that %s. Use more ranks, a smaller microbatch, a shorter training.seq_len or "
-            "--activation_checkpoint.mode full. `stagewise plan` shows the memory of each rank.",
-            worst.rank,
-            *map(format_bytes, (needed, worst.total_bytes, available)),
-            where,
-        )
+    if (needed := worst.peak_bytes or worst.total_bytes) <= available:
+        return None
+    return (
+        f"pipeline rank {worst.rank} needs about {format_bytes(needed)} ({format_bytes(worst.total_bytes)} of weights, "
+        f"gradients and optimizer state), more than the {format_bytes(available)} that {where}"
+    )
 
 
 def _check_kernels(config: JobConfig, model_args: object) -> None:

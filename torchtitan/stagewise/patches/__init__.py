@@ -9,7 +9,5 @@ from torchtitan.stagewise.patches.cpu_training import attend_to_sharded_heads_on
 from torchtitan.stagewise.patches.cpu_training import group_experts_only_on_hopper as group_experts_only_on_hopper
 from torchtitan.stagewise.patches.cpu_training import use_cpu as use_cpu
 from torchtitan.stagewise.patches.parallelism import ReplicatingDims as ReplicatingDims
-from torchtitan.stagewise.patches.rank_failures import reporting_killed_ranks as reporting_killed_ranks
-from torchtitan.stagewise.patches.restarts import no_restart_after as no_restart_after
 from torchtitan.stagewise.patches.restarts import surviving_restarts as surviving_restarts
 from torchtitan.stagewise.patches.training_loop import without_final_sleep as without_final_sleep

@@ -1,37 +1,20 @@
-"""Restarts by torchrun's agent, whose store outlives the ranks with all that they put in it."""
+"""Restarts under plain torchrun, whose store outlives the ranks with all that they put in it."""
 
 import contextlib
-import signal
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 from unittest import mock
 
 import torch.distributed as dist
-from torch.distributed.elastic.agent.server import SimpleElasticAgent, WorkerGroup
-from torch.distributed.elastic.multiprocessing.api import SignalException
 
 from stagewise.errors import StagewiseError
 
 _CURRENT = "stagewise/attempt"
 _NCCL_FAILURE = "exception_dump"
 """NCCL's watchdog sets this key beneath every prefix when a collective fails. Any rank that finds it aborts."""
-
-
-@contextlib.contextmanager
-def no_restart_after(stop_signals: Sequence[int]) -> Iterator[None]:
-    """A rank that is still starting dies of a stop signal, which torchrun's agent would take for a crash."""
-    restart = SimpleElasticAgent._restart_workers
-
-    def unless_stopped(agent: SimpleElasticAgent, workers: WorkerGroup) -> None:
-        if stop_signals:
-            raise SignalException("told to stop", signal.Signals(stop_signals[0]))
-        restart(agent, workers)
-
-    with mock.patch.object(SimpleElasticAgent, "_restart_workers", unless_stopped):
-        yield
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -14,6 +13,7 @@ from stagewise import Checkpointer, ConfigError, KeepBest, LoadReport, SaveSched
 from stagewise.checkpoint import Collectives, DivergenceRecord, Item, collect, resume_job
 from stagewise.huggingface import CONFIG_FILE
 from stagewise.names import printable
+from torchtitan.stagewise.config import run_folder
 from torchtitan.stagewise.convert.to_hf import export_to_hf
 from torchtitan.stagewise.state.config_changes import config_changes
 from torchtitan.stagewise.state.initial_load import InitialLoad
@@ -39,10 +39,9 @@ class JobCheckpoints:
                     settings.interval, settings.interval_seconds, timeout=timeout, snapshot_every_steps=snapshot_every
                 )
             )
-            in_url = "://" in settings.folder
             self._checkpointer = resources.enter_context(
                 Checkpointer(
-                    settings.folder if in_url else os.path.join(trainer.job_config.job.dump_folder, settings.folder),
+                    run_folder(trainer.job_config),
                     model=trainer.model_parts,
                     optimizer=trainer.optimizers,
                     layout=trainer.layout,
@@ -96,6 +95,20 @@ class JobCheckpoints:
         """Called after every step. One that neither saves nor logs takes a single small collective."""
         with self._divergence.watching(curr_step):
             self._after_step(curr_step, last_step)
+
+    def secure(self, step: int) -> None:
+        """Make sure that the next ranks can go on from this step: by a snapshot or, failing that, by a save."""
+        checkpointer = self._checkpointer
+        if step in checkpointer.steps():
+            return
+        with self._divergence.watching(step):
+            self._trainer.require_finite_step()
+            if self._settings.local_folder and checkpointer.newest_snapshot != step:
+                self._take_snapshot(step)
+                checkpointer.wait()
+            if checkpointer.newest_snapshot != step:
+                shared, own = self._state.capture()
+                checkpointer.save(step, extra=shared, per_rank=own, details=self._trainer.details)
 
     def finish(self) -> None:
         """Wait until the last save is committed and every rank is done."""

@@ -117,9 +117,9 @@ class JobState:
         """Unless the config names a batch, gradient accumulation makes up for fewer replicas or smaller passes."""
         trainer, one_pass, batch = self._trainer, self._batch_of_one_pass(), _saved_global_batch(report)
         config, key = trainer.job_config, "training.global_batch_size"
-        if config.training.global_batch_size != -1 or batch in (None, one_pass):
+        if config.training.global_batch_size != -1 or batch in (None, trainer.details["global_batch_size"]):
             return
-        if batch % one_pass or config.optimizer.early_step_in_backward:
+        if batch % one_pass or (config.optimizer.early_step_in_backward and batch > one_pass):
             obstacle = (
                 "which does not divide that" if batch % one_pass else "and early_step_in_backward allows only one"
             )

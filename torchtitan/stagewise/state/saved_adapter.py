@@ -1,14 +1,13 @@
 """Whether the checkpoint that a job will load has the job's adapter, told before any rank starts."""
 
 import json
-import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from stagewise import ConfigError, StagewiseError, open_checkpoint
 from stagewise.names import printable
-from torchtitan.stagewise.config import JobConfig
+from torchtitan.stagewise.config import JobConfig, run_folder
 from torchtitan.stagewise.data.child_process import run_in_child
 
 _NO_ADAPTER = {"lora.rank": 0}
@@ -21,7 +20,7 @@ def check_saved_adapter(config: JobConfig, adapter: Mapping[str, Any]) -> None:
         return
     sources = []
     if settings.enable:
-        run = settings.folder if "://" in settings.folder else os.path.join(config.job.dump_folder, settings.folder)
+        run = run_folder(config)
         sources.append(run if settings.load_step == -1 else f"{run}/step-{settings.load_step}")
     if settings.initial_load_path and not settings.initial_load_in_hf:
         sources.append(settings.initial_load_path)

@@ -1,34 +1,36 @@
 """Sending each rank's snapshot files to its peer on another node, over the job's gloo connections."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
 from stagewise.checkpoint.collectives import Collectives
 from stagewise.checkpoint.format.tensor_bytes import host_bytes
 from stagewise.checkpoint.run.local_tier.folder import SnapshotFile, SnapshotFolder
-from stagewise.checkpoint.run.local_tier.nodes import Nodes
 from stagewise.errors import StorageError
 
 _MESSAGE_BYTES = 8 << 20
 
 
 def copy_to_peers(
-    collectives: Collectives, nodes: Nodes, folder: SnapshotFolder, files: Sequence[SnapshotFile]
+    collectives: Collectives,
+    peer_of: Callable[[int], int | None],
+    folder: SnapshotFolder,
+    files: Sequence[SnapshotFile],
 ) -> None:
     """Send the ``files`` that the peer lacks, and store what others send. A disk's failure is raised on all ranks."""
-    peer = nodes.peer(collectives.rank)
+    peer = peer_of(collectives.rank)
     if peer is None:
         return
     arrivals: list[dict[int, Sequence[SnapshotFile]]] = [{} for _ in range(collectives.size)]
     for rank, offered in enumerate(collectives.gather(files)):
-        arrivals[nodes.peer(rank) or 0][rank] = offered
+        arrivals[peer_of(rank) or 0][rank] = offered
     wanted: dict[int, list[SnapshotFile]] = {}
     for source, offered in collectives.scatter(arrivals).items():
         wanted[source] = [file for file in offered if not folder.link_from_earlier(file)]
     answers = collectives.gather(wanted)
-    to_send = collectives.scatter([answers[nodes.peer(rank) or 0][rank] for rank in range(len(answers))])
+    to_send = collectives.scatter([answers[peer_of(rank) or 0][rank] for rank in range(len(answers))])
     failures: list[Exception] = []
     outgoing = {peer: _read(folder, to_send, failures)}
     incoming = {source: _store(folder, theirs, failures) for source, theirs in wanted.items()}

@@ -65,7 +65,7 @@ class LocalTier:
         return [file for file in folder.written.values() if file.name not in files.on_two_nodes]
 
     def copy_to_peers(self, name: SnapshotName, files: list[SnapshotFile]) -> None:
-        copy_to_peers(self._collectives, self._nodes, self._disk.snapshot(name), files)
+        copy_to_peers(self._collectives, self._nodes.peer, self._disk.snapshot(name), files)
 
     @contextlib.contextmanager
     def open(self, name: SnapshotName) -> Iterator[PeerStore]:
