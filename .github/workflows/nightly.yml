@@ -103,6 +103,15 @@ jobs:
       - run: .venv/bin/python scripts/nightly/soak_snapshots.py --kills 200 | tee -a "$GITHUB_STEP_SUMMARY"
       - run: .venv/bin/python -m tests.unit.reliability.random_launches --launches 1000 | tee -a "$GITHUB_STEP_SUMMARY"
 
+  lost-nodes:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: sudo .venv/bin/python -m scripts.nightly.lost_nodes.cases | tee -a "$GITHUB_STEP_SUMMARY"
+      - run: sudo .venv/bin/python -m scripts.nightly.lost_nodes.soak | tee -a "$GITHUB_STEP_SUMMARY"
+
   other-versions:
     runs-on: ubuntu-latest
     timeout-minutes: 60

@@ -103,7 +103,7 @@ class Network:
         self._folder = folder.resolve()
         self.local_disk = self._folder / "local"
         self.local_disk.mkdir(parents=True)
-        (self._folder / "hosts").write_text("127.0.0.1 localhost\n")
+        (self._folder / "hosts").write_text("127.0.0.1 localhost\n::ffff:127.0.0.1 localhost-mapped\n")
         self._switch = _Namespaces()
         self._switch.run("ip", "link", "add", "switch", "up", "type", "bridge")
         self.hosts: list[Host] = []
