@@ -23,7 +23,7 @@ CASES = ("full", "chat", "small", "memory", "link")
 RANKS, OURS = 2, "Stagewise"
 
 Results = dict[str, dict[str, list[list[float]]]]
-"""By case and contender, for each round: seconds, bytes sent, and the last stage's bytes above its state."""
+"""By case and contender, for each round: seconds, bytes sent, the last stage's bytes above its state, and the loss."""
 
 
 def main() -> None:
@@ -86,7 +86,9 @@ def _run_rank(folder: Path, names: list[str], rounds: int) -> None:
     results: dict[str, Any] = {}
     best_cuts: dict[int, int] = {}
     for name in names:
-        results |= cases.run(name, rounds, best_cuts)
+        results |= (finished := cases.run(name, rounds, best_cuts))
+        if rank == 0:
+            print(_table(finished), flush=True)
     if rank == 0:
         (folder / "results.json").write_text(json.dumps(results))
     dist.destroy_process_group()
@@ -97,7 +99,7 @@ def _table(results: Results) -> str:
     for case, contenders in results.items():
         ours = statistics.median(sample[0] for sample in contenders[OURS])
         for name, samples in contenders.items():
-            times, sent, extra = zip(*samples, strict=True)
+            times, sent, extra, _ = zip(*samples, strict=True)
             median, other = statistics.median(times), ""
             if "Gbit" in case:
                 other = f"{statistics.median(sent) / 1e6:.0f} MB sent"

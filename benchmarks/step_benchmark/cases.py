@@ -29,16 +29,18 @@ class Sample(NamedTuple):
     sent_bytes: float
     """By both ranks, if they are on different hosts."""
     last_stages_extra_bytes: float
+    loss: float
 
 
 Samples = dict[str, list[Sample]]
 
 
 def in_turns(steps: Mapping[str, Step], rounds: int) -> Samples:
-    losses = {name: step() for name, step in steps.items()}
-    if dist.get_rank() and not all(math.isclose(loss, losses[OURS], rel_tol=1e-5) for loss in losses.values()):
-        raise AssertionError(f"The contenders' first losses differ: {losses}")
-    samples: Samples = {name: [] for name in steps}
+    """With no rounds, the step that warms up is the sample."""
+    first = {name: _measure(step) for name, step in steps.items()}
+    if dist.get_rank() and not all(math.isclose(each.loss, first[OURS].loss, rel_tol=1e-5) for each in first.values()):
+        raise AssertionError(f"The contenders' first losses differ: {first}")
+    samples: Samples = {name: [] if rounds else [first[name]] for name in steps}
     names = list(steps)
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
@@ -51,12 +53,12 @@ def _measure(step: Step) -> Sample:
     before = start_watching_memory()
     dist.barrier()
     sent, started = psutil.net_io_counters().bytes_sent, time.perf_counter()
-    step()
+    loss = step()
     dist.barrier()
     seconds, extra = time.perf_counter() - started, peak_memory() - before
     sums = torch.tensor([seconds / 2, psutil.net_io_counters().bytes_sent - sent, extra * dist.get_rank()])
     dist.all_reduce(sums)
-    return Sample(*sums.tolist())
+    return Sample(*sums.tolist(), loss)
 
 
 def _best_cut(vocabulary: int, batch: Batch) -> int:
@@ -87,7 +89,7 @@ def speed(vocabulary: int, lengths: list[int], rounds: int, best_cuts: dict[int,
     return in_turns({name: build(llama(vocabulary), batch) for name, build in builders.items()}, rounds)
 
 
-def memory(rounds: int) -> Samples:
+def memory() -> Samples:
     """Two microbatches of 2,048 positions. Freed memory goes back to the system, so that each peak is its own."""
     mmap_threshold, trim_threshold = -3, -1
     for option in (mmap_threshold, trim_threshold):
@@ -100,7 +102,7 @@ def memory(rounds: int) -> Samples:
         EVEN: contenders.torch_1f1b(llama(LARGE_VOCABULARY), batch, LAYERS // 2, microbatches=2),
     }
     ctypes.CDLL(None).malloc_trim(0)
-    return in_turns(steps, rounds)
+    return in_turns(steps, 0)
 
 
 def link(is_tied: bool, rounds: int) -> Samples:
@@ -118,5 +120,5 @@ def run(case: str, rounds: int, best_cuts: dict[int, int]) -> dict[str, Samples]
     if case == "small":
         return {"Full rows, 512 tokens": speed(SMALL_VOCABULARY, [LENGTH] * ROWS, rounds, best_cuts)}
     if case == "memory":
-        return {"128,256 tokens": memory(1)}
+        return {"128,256 tokens": memory()}
     return {"1 Gbit/s, untied": link(False, rounds), "1 Gbit/s, tied": link(True, rounds)}

@@ -17,8 +17,11 @@ MICROBATCHES = 8
 
 
 def _with_optimizer(parameters: Iterable[nn.Parameter], forward_backward: Step) -> Step:
-    """The gradients stay allocated, so that they count as state for every contender."""
-    optimizer = torch.optim.AdamW(parameters, lr=1e-5, fused=True)
+    """The gradients and the moments exist from the start, so that they count as state for every contender."""
+    optimizer = torch.optim.AdamW(parameters := list(parameters), lr=1e-5, weight_decay=0.0, fused=True)
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
 
     def step() -> float:
         loss = forward_backward()

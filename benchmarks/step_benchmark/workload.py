@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-LAYERS, WIDTH, ROWS, LENGTH = 16, 256, 16, 256
+LAYERS, WIDTH, ROWS, LENGTH = 16, 256, 16, 128
 CHAT_SHARE = 0.36
 
 Batch = dict[str, torch.Tensor]

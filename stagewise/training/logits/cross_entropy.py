@@ -37,7 +37,8 @@ def mean_cross_entropy(
 
     hidden = call.hidden.flatten(0, -2)[positions]
     size = positions_in_a_chunk(hidden.shape[1], vocabulary)
-    if len(targets) <= size:
+    is_small = len(targets) * vocabulary <= 2**21 or 2 * len(targets) <= hidden.shape[1]  # Beside the head's gradient.
+    if is_small and len(targets) <= size:
         return share(call(hidden), targets)
 
     weights, leaf = call.detached_weights(), hidden.detach().requires_grad_(hidden.requires_grad)
