@@ -175,9 +175,11 @@ class _Units:
             if isinstance(held, nn.Module):
                 canonical = canonical_names(held)
                 for path, module in held.named_modules():
-                    for leaf in self._stage.mentioned.intersection(vars(module)):
-                        inner = canonical(path)
-                        self._record(".".join(filter(None, (unit, inner, leaf))), vars(module)[leaf])
+                    inner = f"{unit}.{canonical(path)}".rstrip(".")
+                    own, at_split = vars(module), getattr(self._stage.modules_at_split.get(inner), "__dict__", {})
+                    for leaf in self._stage.mentioned.intersection(own):
+                        if own[leaf] is not at_split.get(leaf, MISSING):
+                            self._record(f"{inner}.{leaf}", own[leaf])
 
     def _record(self, name: str, value: Any) -> bytes | None:
         """Put an attribute on the tape if it is not as at the split. Return what was recorded, if it can be sent."""
