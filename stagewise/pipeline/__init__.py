@@ -21,3 +21,4 @@ if TYPE_CHECKING:  # These need torch, and `import stagewise` comes through here
     from stagewise.pipeline.wrappers import canonical_names as canonical_names
 else:
     __all__, __getattr__ = lazy_exports(__name__)
+from stagewise.pipeline.costs import Workload as Workload

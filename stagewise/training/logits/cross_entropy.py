@@ -55,7 +55,7 @@ def mean_cross_entropy(
         for chunk, its_targets in zip(chunks, targets.split(size), strict=True):
             shares.append(_after_backward(share(call.with_weights(weights, chunk), its_targets)))
         loss = torch.stack(shares).sum()
-        gradient = None if chunks[0].grad is None else torch.cat([chunk.grad for chunk in chunks])  # type: ignore[misc]
+        gradient = None if chunks[0].grad is None else torch.cat([chunk.grad for chunk in chunks])
 
     known = [(hidden, gradient), *((weight, weights[name].grad) for name, weight in call.weights.items())]
     for tensor, its_gradient in known:
@@ -80,7 +80,7 @@ class KnownGradient(torch.autograd.Function):
         return gradient.new_zeros((), dtype=dtype)
 
     @staticmethod
-    def backward(context: Any, scale: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, scale: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         if torch.is_grad_enabled():
             raise ConfigError(
                 "A cross-entropy that runs in chunks has no second derivative. Give it logits.clone() instead."

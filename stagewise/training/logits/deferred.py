@@ -135,7 +135,7 @@ class _Deferring(torch.autograd.Function):
         return logits
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         family = context.recipe.family
         hidden, weights = family.call.hidden.detach().requires_grad_(), family.call.detached_weights()
         with torch.enable_grad():

@@ -22,8 +22,7 @@ from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise import Layout
-from stagewise.training.logits.cross_entropy import mean_cross_entropy
-from stagewise.training.logits.head import HeadCall, find_head, head_name
+from stagewise.training import HeadCall, find_head, head_name, mean_cross_entropy
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.registry import build_on_meta
 from torchtitan.stagewise.models.transformers_model import decoder_layers, is_transformers_model

@@ -10,8 +10,7 @@ from torchtitan.config import TORCH_DTYPE_MAP
 from stagewise import plan_stages
 from stagewise.names import fold_names
 from stagewise.tools import ReferenceModel
-from stagewise.training.balancing import estimate_time
-from stagewise.training.schedules import Schedule
+from stagewise.training import Schedule, estimate_time
 from torchtitan.stagewise.config import check_world_size, load_config, ranks_needed
 from torchtitan.stagewise.config.schema import Checkpoint
 from torchtitan.stagewise.models.registry import build_on_meta, resolve_model

@@ -13,9 +13,9 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise import Layout, Pipeline
-from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint import Collectives
 from stagewise.pipeline import canonical_names, materialize
-from stagewise.training.balancing import memory_of
+from stagewise.training import memory_of
 from torchtitan.stagewise import patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.initial_weights import InitialWeights

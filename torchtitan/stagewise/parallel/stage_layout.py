@@ -11,10 +11,8 @@ from torchtitan.distributed.pipeline_parallel import generate_llm_fqn_per_model_
 
 from stagewise.errors import LayoutError
 from stagewise.names import fold_names, format_bytes, suggest
-from stagewise.pipeline import Layout, Placement, plan_stages, stage_sizes, stage_units
-from stagewise.pipeline.costs import Workload
-from stagewise.training.balancing import default_layout, memory_of
-from stagewise.training.schedules import Schedule
+from stagewise.pipeline import Layout, Placement, Workload, plan_stages, stage_sizes, stage_units
+from stagewise.training import Schedule, default_layout, memory_of
 from torchtitan.stagewise.config import JobConfig, ranks_needed
 from torchtitan.stagewise.config.schema import Parallelism
 from torchtitan.stagewise.models.transformers_model import decoder_layers, has_adapter, is_transformers_model
