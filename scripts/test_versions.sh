@@ -36,7 +36,7 @@ library() {
     "$work/env/bin/stagewise" plan "$root/train_configs/debug_model.toml" 2>refusal || true
     grep 'needs the trainer' refusal
 
-    add "transformers>=5.27,<6" peft torchao pytest pytest-timeout pytest-xdist hypothesis s3fs
+    add "transformers>=5.27,<5.28" peft torchao pytest pytest-timeout pytest-xdist hypothesis s3fs
     torchrun "$root/examples/finetune_pretrained.py"
     "$work/env/bin/stagewise" verify outputs/steps
     cp -r "$root/tests" "$root/scripts" "$root/docs" "$root/examples" "$root/pyproject.toml" .

@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 
@@ -26,6 +27,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # Or triton would report its frozen objects as leaks.
         gc.enable()
 
 

@@ -15,6 +15,7 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch._dynamo",
+        "transformers.models.llama.modeling_llama",
         "peft",
         "pytest",
         "s3fs",

@@ -22,11 +22,15 @@ def save_tiny(folder, model_type, **changes):
     config = transformers.AutoConfig.for_model(model_type, **(SIZES | tokens | SETTINGS[model_type] | changes))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained(folder)
+    save_byte_tokenizer(folder)
+    return model
+
+
+def save_byte_tokenizer(folder):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
-    return model
 
 
 def job_flags(folder):

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import gc
 import importlib
-import inspect
 import marshal
 import os
 import re
@@ -174,7 +173,9 @@ def main(folder):
     gc.disable()
     for module in PRELOADED:
         importlib.import_module(module)
-    inspect.stack()  # Its first call finds the file of every module, and torchrun's agent makes many.
+    # torchrun's rendezvous names each log record by `inspect.stack()`, which takes half a second for each launch.
+    rendezvous = importlib.import_module("torch.distributed.elastic.rendezvous.dynamic_rendezvous")
+    rendezvous.get_method_name = lambda depth=2: sys._getframe(depth).f_code.co_name
     gc.freeze()  # A collection in a forked process would copy every page that holds an object.
     request = serve(folder, own_settings)
     become(request)

@@ -1,7 +1,5 @@
 """Any layout loads any other's checkpoint. The oracle is the unsplit model in one process."""
 
-import itertools
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,6 +11,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 from stagewise import ConfigError, IncompleteCheckpointError, load, save
+from tests.cases import case
 from tests.integration.checkpoint.parallel import WAYS, mesh_of, pull, same_error, spread, unwrapped
 from tests.unit.checkpoint.models import Net, assert_same, tensors_of
 
@@ -53,7 +52,14 @@ def check_resume(outcomes, saved, tied=False):
     torch.testing.assert_close(later, tensors_of(*stepped(2, tied=tied)[:2]), rtol=1e-6, atol=1e-9)
 
 
-@pytest.mark.parametrize(("old", "tied"), [*itertools.product(WAYS, [False]), ("pp x fsdp", True), ("hsdp", True)])
+@pytest.mark.parametrize(
+    ("old", "tied"),
+    [
+        *(case(way, False, in_ci=way in ("ddp", "hsdp", "fsdp x tp", "pp x tp")) for way in WAYS),
+        case("pp x fsdp", True, in_ci=True),
+        case("hsdp", True, in_ci=False),
+    ],
+)
 def test_a_run_resumes_under_other_layouts(ranks, tmp_path, old, tied):
     saved = {name: t for state, _ in ranks(4).run(save_as, old, tmp_path, tied) for name, t in state.items()}
     stock = {name: torch.zeros_like(tensor) for name, tensor in tensors_of(*stepped(1, tied=tied)[:2]).items()}

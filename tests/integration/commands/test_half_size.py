@@ -81,9 +81,8 @@ def test_the_prefixed_form_is_repaired_bit_for_bit_without_torchtitan(save_on_tw
         ("diff", out, save_on_two_ranks("replicated", [model.state_dict()] * 2)),
         ("inspect", out),
     ]
-    for command in commands:
-        imported = packages_imported(*command)
-        assert "torch" in imported and not imported & {"torchtitan", "transformers"}
+    imported = packages_imported(*commands)
+    assert "torch" in imported and not imported & {"torchtitan", "transformers"}
     dcp.load(restored.state_dict(), checkpoint_id=out, no_dist=True)
     assert_same(restored.state_dict(), model.state_dict())
 
@@ -121,5 +120,5 @@ def test_a_rescue_folder_of_four_ranks_gives_the_whole_model(ranks, tmp_path, de
 
 @pytest.mark.parametrize("command", [(), ("repair",), ("export",), ("plan",)], ids=" ".join)
 def test_help_has_examples_and_needs_no_torch(command):
-    assert "torch" not in packages_imported(*command, "--help")
+    assert "torch" not in packages_imported([*command, "--help"])
     assert "Examples:\n" in stagewise(*command, "--help")

@@ -6,6 +6,7 @@ import transformers
 
 from tests.integration.commands.running import stagewise
 from tests.integration.training import jobs
+from tests.tiny_causal_lms import save_byte_tokenizer, save_tiny
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 JOB = {"CONFIG_FILE": "train_configs/smollm2_135m.toml"}
@@ -68,12 +69,9 @@ def test_it_is_imported_trained_on_two_stages_resumed_on_three_and_exported(tmp_
     ids=["two stages", "tensor parallel with FSDP"],
 )
 def test_a_job_loads_and_saves_tied_weights_in_hugging_faces_format(tmp_path, degrees):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 44, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.AutoConfig.from_pretrained(MODEL, **sizes, num_key_value_heads=2, head_dim=8, dtype="float32")
-    original = transformers.LlamaForCausalLM(config)
-    original.save_pretrained(tmp_path / "small")
-    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(tmp_path / "small")
+    original = save_tiny(
+        tmp_path / "small", "llama", tie_word_embeddings=True, intermediate_size=44, num_hidden_layers=2
+    )
     last = "--checkpoint.last_save_in_hf --checkpoint.last_save_model_only"
     source = f"--model.hf_assets_path {tmp_path / 'small'} --optimizer.lr 1e-4 --optimizer.weight_decay 0"
     jobs.train(tmp_path, f"{SMALL} {degrees} {source} {last} --training.steps 1", **JOB)
@@ -89,10 +87,10 @@ def test_a_mixture_of_experts_starts_at_transformers_loss_and_an_export_that_was
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "initializer_range": 0.2}
-    config = transformers.Qwen3MoeConfig(vocab_size=49152, num_key_value_heads=2, head_dim=8, **sizes, **experts)
+    config = transformers.Qwen3MoeConfig(vocab_size=264, num_key_value_heads=2, head_dim=8, **sizes, **experts)
     original = transformers.Qwen3MoeForCausalLM(config)
     original.save_pretrained(tmp_path / "small")
-    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(tmp_path / "small")
+    save_byte_tokenizer(tmp_path / "small")
     last = "--checkpoint.last_save_in_hf --checkpoint.last_save_model_only --training.steps 1"
     flags = f"{SMALL} {PROBE} --model.hf_assets_path {tmp_path / 'small'} {last}"
     jobs.train(tmp_path, flags, **JOB)

@@ -12,7 +12,11 @@ from tests.unit.trainer.data.jobs import job, sentences, word_tokenizer
 from torchtitan.stagewise.data import build_tokenizer
 
 LAUNCHER = """
-import multiprocessing
+import gc, multiprocessing, pathlib, sys
+gc.disable()  # As run_llama_train.sh does.
+import torchtitan.stagewise.launch.agent
+pathlib.Path("imported").write_text(" ".join(sys.modules))
+
 import psutil
 from tests.unit.trainer.data.jobs import job, sentences, take, windows_of
 from torchtitan.stagewise.data import build_dataloader, build_tokenizer, prepare_data
@@ -39,13 +43,21 @@ for mode, assets in [("auto", ""), ("cache", "words.json"), ("stream", "words.js
 """
 
 
-def test_preparing_is_silent_and_leaves_a_launcher_that_can_fork_its_ranks(tmp_path):
+@pytest.fixture(scope="module")
+def launcher(tmp_path_factory):
+    """How that program ended in a fresh interpreter, and the modules that the launcher's import brought."""
+    tmp_path = tmp_path_factory.mktemp("launcher")
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in sentences(3000)))
     word_tokenizer(["<unk>", "<s>", "</s>", "sheep", *map(str, range(9))]).save(str(tmp_path / "words.json"))
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "PYTHONPATH": str(Path(__file__).parents[3])}
     done = subprocess.run(
         [sys.executable, "-c", LAUNCHER], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
+    return done, (tmp_path / "imported").read_text().split()
+
+
+def test_preparing_is_silent_and_leaves_a_launcher_that_can_fork_its_ranks(launcher):
+    done, _ = launcher
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
@@ -67,6 +79,6 @@ def test_transformers_reads_the_same_tokens_from_the_files_that_an_export_copies
     assert (ours.bos_id, ours.eos_id, ours.get_vocab_size()) == (theirs.bos_token_id, theirs.eos_token_id, len(theirs))
 
 
-def test_the_launcher_leaves_transformers_to_the_jobs_that_use_it():
-    program = "import sys, torchtitan.stagewise.launch.agent; print('transformers.modeling_utils' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
+def test_the_launcher_leaves_transformers_to_the_jobs_that_use_it(launcher):
+    _, imported = launcher
+    assert "torchtitan.train" in imported and "transformers.modeling_utils" not in imported

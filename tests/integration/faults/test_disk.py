@@ -19,6 +19,7 @@ import stagewise
 from stagewise import CorruptCheckpointError, StagewiseError, StorageError
 from stagewise.checkpoint.run.locked_folder import LockedFolder
 from stagewise.checkpoint.storage import visibility
+from tests.cases import case
 from tests.integration.faults.jobs import assert_all_raised, before, own_stage, resume, save_steps
 from tests.unit.reliability.runs import DAMAGES, Run, damage, tree, visible
 
@@ -101,8 +102,16 @@ def resume_sharded(folder, step, dim):
     return report.step, report.extra["state"]
 
 
-@pytest.mark.parametrize(("file", "harm"), DAMAGES)
-@pytest.mark.parametrize("dim", [None, 0, 1], ids=["same layout", "resharded by rows", "resharded by columns"])
+def damages_in_each_layout():
+    """CI has each damage in one layout, and so each kind of file in all."""
+    layouts = {"same layout": None, "resharded by rows": 0, "resharded by columns": 1}
+    for turn, (name, dim) in enumerate(layouts.items()):
+        for number, (file, harm) in enumerate(DAMAGES):
+            in_ci = (number + number // 3) % len(layouts) == turn
+            yield case(file, harm, dim, in_ci=in_ci, id=f"{name}-{file}-{harm}")
+
+
+@pytest.mark.parametrize(("file", "harm", "dim"), list(damages_in_each_layout()))
 def test_all_ranks_refuse_a_damaged_step_and_fall_back_together(ranks, tmp_path, file, harm, dim):
     ranks(3).run(save_steps, tmp_path, [1, 2], {}, WIDTH)
     path = damage(tmp_path / "step-2", file, harm)

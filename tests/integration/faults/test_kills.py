@@ -1,5 +1,6 @@
 """A rank gets SIGKILL at each phase of a save. The others raise, and the next launch resumes a whole step."""
 
+import itertools
 import os
 import signal
 import time
@@ -16,6 +17,7 @@ from stagewise.checkpoint.format.data_file import DataFile
 from stagewise.checkpoint.save.staging import Stager
 from stagewise.checkpoint.save.writer import AtomicStorageWriter
 from stagewise.checkpoint.storage import LocalStore
+from tests.cases import case
 from tests.integration.faults.jobs import assert_all_raised, before, die, own_stage, resume, save_steps
 from tests.ranks import RankDied
 from tests.unit.reliability.runs import Run, assert_tidy, damage, visible
@@ -37,14 +39,19 @@ PHASES = {
     "retention": ((LocalStore, "delete", lambda _, name: name.endswith(".distcp")), True),
 }
 ON_EVERY_RANK = ("audit", "staging", "before data", "amid data", "report")
-MATRIX = [
-    pytest.param(phase, victim, background, step, id=f"{phase}-rank {victim}-{mode}-{target}")
-    for phase in PHASES
-    for victim in ((0, 2) if phase in ON_EVERY_RANK else (0,))
-    for background, mode in ((False, "sync"), (True, "background"))
-    for step, target in ((2, "new step"), (1, "overwrite"))
-    if (background or phase != "staging") and (step == 2 or phase != "retention")
-]
+
+
+def matrix():
+    """CI has each phase's first and last case, which differ in all that the phase allows."""
+    for phase in PHASES:
+        victims = (0, 2) if phase in ON_EVERY_RANK else (0,)
+        modes = ["background"] if phase == "staging" else ["background", "sync"]
+        targets = ["new step"] if phase == "retention" else ["new step", "overwrite"]
+        cases = list(itertools.product(victims, modes, targets))
+        for victim, mode, target in cases:
+            values = phase, victim, mode == "background", 2 if target == "new step" else 1
+            in_ci = (victim, mode, target) in (cases[0], cases[-1])
+            yield case(*values, in_ci=in_ci, id=f"{phase}-rank {victim}-{mode}-{target}")
 
 
 def save_and_die(folder, phase, victim, background, step):
@@ -62,7 +69,7 @@ def assert_survivors_raised(outcomes, victim):
     assert_all_raised(outcomes, StagewiseError, "lost contact with another rank")
 
 
-@pytest.mark.parametrize(("phase", "victim", "background", "step"), MATRIX)
+@pytest.mark.parametrize(("phase", "victim", "background", "step"), list(matrix()))
 def test_a_rank_killed_in_a_save_costs_no_committed_step(job, ranks, tmp_path, phase, victim, background, step):
     ranks(3).run(save_steps, tmp_path, [1])
     outcomes = job(3).outcomes(save_and_die, tmp_path, phase, victim, background, step, timeout=40)

@@ -19,6 +19,7 @@ from stagewise.checkpoint.run.local_tier.folder import SnapshotFolder
 from stagewise.checkpoint.run.local_tier.nodes import Nodes
 from stagewise.checkpoint.run.locked_folder import LockedFolder
 from stagewise.checkpoint.storage import LocalStore
+from tests.cases import case
 from tests.integration.faults.jobs import before, die
 from tests.ranks import RankDied
 from tests.unit.reliability.runs import Run, damage
@@ -69,7 +70,10 @@ def uninterrupted(ranks, tmp_path_factory):
     return [state for _, _, state in ranks(4).run(train, tmp_path_factory.mktemp("whole"), STAGE_PER_NODE, 9)]
 
 
-@pytest.mark.parametrize("nodes", [STAGE_PER_NODE, REPLICA_PER_NODE], ids=["stage per node", "replica per node"])
+@pytest.mark.parametrize(
+    "nodes",
+    [case(STAGE_PER_NODE, in_ci=True, id="stage per node"), case(REPLICA_PER_NODE, in_ci=False, id="replica per node")],
+)
 def test_a_killed_job_resumes_its_last_snapshot_with_one_node_wiped(job, ranks, tmp_path, uninterrupted, nodes):
     killed = tmp_path / "job"
     assert all(isinstance(outcome, RankDied) for outcome in job(4).outcomes(train, killed, nodes, 9, True, 6))

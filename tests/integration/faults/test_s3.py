@@ -16,6 +16,7 @@ from stagewise.checkpoint.format import commit
 from stagewise.checkpoint.format.data_file import DataFile
 from stagewise.checkpoint.storage import store
 from stagewise.checkpoint.storage.remote import RemoteStore
+from tests.cases import case
 from tests.integration.faults.jobs import assert_all_raised, before, die, hold_folder, own_stage, resume, save_steps
 from tests.ranks import RankDied
 from tests.s3 import SECRET, Prefix, environment_set, running_server, with_environment
@@ -49,7 +50,10 @@ def test_stock_dcp_reads_it_from_the_bucket(s3):
     assert torch.equal(found["0.weight"], run.model["0"].weight)
 
 
-@pytest.mark.parametrize(("file", "harm"), DAMAGES)
+IN_CI = [("data", "flip"), ("index", "delete"), ("manifest", "cut")]
+
+
+@pytest.mark.parametrize(("file", "harm"), [case(*damage, in_ci=damage in IN_CI) for damage in DAMAGES])
 def test_a_damaged_step_is_set_aside_and_the_one_before_resumes(s3, file, harm):
     Run().save_steps(s3.url, 1, 2)
     key = next(key for key in s3.files() if fnmatch(key, f"step-2/{FILE_PATTERNS[file]}"))

@@ -1,6 +1,7 @@
 """Stages on real ranks, under the schedules of torch.distributed.pipelining, against the unsplit model."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
 import stagewise
 from stagewise import TiedWeights, plan_stages, split_model
+from tests.cases import case
 from tests.unit.pipeline.models import from_transformers, tokens
 from tests.unit.pipeline.test_running import PaddingFromTokens, Pooled
 from tests.unit.pipeline.test_shared_state import PerLayerInputs
@@ -112,8 +114,12 @@ def assert_close(errors_by_rank):
     assert all(error < 1e-5 for errors in errors_by_rank for error in errors.values())
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("name", ["qwen3", "gpt2", "pooled", "padded", "masked"])
+def models_under_each_schedule():
+    for name, schedule in itertools.product(["qwen3", "gpt2", "pooled", "padded", "masked"], SCHEDULES):
+        yield case(name, schedule, in_ci=name == "qwen3" or schedule in ("Schedule1F1B", "ScheduleZBVZeroBubble"))
+
+
+@pytest.mark.parametrize(("name", "schedule"), list(models_under_each_schedule()))
 def test_every_schedule_trains_as_the_unsplit_model_does(ranks, name, schedule):
     assert_close(ranks(2).run(train_both_ways, name, schedule, 2))
 
@@ -123,6 +129,6 @@ def test_state_that_layers_share_crosses_between_ranks_and_its_gradient_comes_ba
     assert_close(ranks(2).run(train_both_ways, "sharing", schedule, 2))
 
 
-@pytest.mark.parametrize("name", ["llama", pytest.param("distilgpt2", marks=pytest.mark.nightly)])
+@pytest.mark.parametrize("name", ["llama", case("distilgpt2", in_ci=False)])
 def test_three_steps_match_and_stock_dcp_loads_the_result_into_the_unsplit_model(ranks, name, tmp_path):
     assert_close(ranks(2).run(train_both_ways, name, "Schedule1F1B", 3, tmp_path / "checkpoint", timeout=300))

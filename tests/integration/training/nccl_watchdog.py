@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+import tests.integration.training.small_models  # noqa: F401 (A job has only one custom import.)
 from torchtitan.stagewise.trainer import StagewiseTrainer
 
 _train_step = StagewiseTrainer.train_step

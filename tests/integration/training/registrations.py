@@ -8,6 +8,8 @@ from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.protocols.model_converter import register_model_converter
 from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
 
+import tests.integration.training.small_models  # noqa: F401 (A job has only one custom import.)
+
 
 def build_optimizers(parts, settings, parallel_dims, ft_manager=None):
     return OptimizersContainer(parts, getattr(torch.optim, settings.name), {"lr": settings.lr, "momentum": 0.9})

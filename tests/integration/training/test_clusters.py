@@ -32,7 +32,7 @@ def start_node(folder, port, flags, first):
 
 
 def test_a_job_waits_for_its_first_node_and_restarts_after_a_failed_collective(tmp_path, port):
-    watchdog = "--experimental.custom_import tests.integration.training.nccl_watchdog"
+    watchdog = "--experimental.custom_import tests.integration.training.nccl_watchdog --model.flavor narrow"
     early = start_node(tmp_path, port, watchdog, first=False)
     jobs.read_until(early, f"Waiting up to 1800 s for the first node at 127.0.0.1:{port}")
     late = start_node(tmp_path, port, watchdog, first=True)

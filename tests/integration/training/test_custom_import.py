@@ -10,7 +10,7 @@ def test_all_that_a_custom_import_adds_trains_and_resumes(tmp_path):
     flags = (
         f"{IMPORT} --model.name mine --optimizer.name SGD --model.converters freeze_norms --training.seq_len 16 "
         "--compile.enable --compile.components loss --compile.backend as_traced --optimizer.lr 0.5 "
-        "--model.hf_assets_path ./not-for-us"
+        "--model.flavor narrow --model.hf_assets_path ./not-for-us"
     )
     jobs.train(tmp_path, f"{flags} --training.steps 2")
     assert "Resumed step 2 " in jobs.train(tmp_path, f"{flags} --training.steps 3")

@@ -118,7 +118,7 @@ def test_a_job_under_torchrun_heals_itself_after_a_rank_dies(tmp_path):
     assert_as_if_never_interrupted(tmp_path, stop(job))
 
 
-def test_two_nodes_train_save_and_resume_one_job(tmp_path, eight_steps):
+def test_two_nodes_train_save_and_resume_one_job(tmp_path, narrow_steps):
     for steps in (4, 8):
         with socket.create_server(("127.0.0.1", 0)) as unused:
             endpoint = f"127.0.0.1:{unused.getsockname()[1]}"
@@ -131,14 +131,15 @@ def test_two_nodes_train_save_and_resume_one_job(tmp_path, eight_steps):
         }
         threads = max(1, len(os.sched_getaffinity(0)) // 2)
         variables = {f"PET_{name.upper()}": value for name, value in options.items()}
-        by_hand, flags = " ".join(f"--{k}={v}" for k, v in options.items()), f"--training.steps {steps}"
+        by_hand = " ".join(f"--{k}={v}" for k, v in options.items())
+        flags = f"{jobs.NARROW} --training.steps {steps}"
         if steps == 4:
             nodes = [torchrun(tmp_path, by_hand, flags) for _ in range(2)]
         else:
             nodes = [jobs.start(tmp_path, flags, OMP_NUM_THREADS=threads, **variables) for _ in range(2)]
         outputs = "".join(map(jobs.finish, nodes))
     assert outputs.count("Resumed step 4 ") == 2
-    assert_same_end(tmp_path, eight_steps.folder, 8)
+    assert_same_end(tmp_path, narrow_steps.folder, 8)
 
 
 def test_a_killed_job_goes_on_from_its_last_snapshot_as_if_never_stopped(tmp_path):

@@ -18,6 +18,7 @@ def test_a_resume_is_exact_in_the_same_layout_and_close_in_another(suite, scenar
     suite.check(scenario)
 
 
+@pytest.mark.nightly
 def test_a_scenario_fails_if_the_resumed_job_differs(suite, monkeypatch):
     """The comparisons are sharp enough to notice Adam's beta2 of 0.949 for 0.95, over two steps."""
     monkeypatch.setitem(LAYOUTS, "off", Layout(extra="--optimizer.beta2 0.949"))

@@ -1,12 +1,11 @@
 import copy
 import json
 import re
-import subprocess
-import sys
 
 import torch
 from torchtitan.models.llama3 import Transformer, llama3_args
 
+from tests import fork_server
 from tests.integration.training import jobs
 from torchtitan.stagewise.config import load_config
 from torchtitan.stagewise.data import build_dataloader, build_tokenizer
@@ -15,7 +14,8 @@ STOCK_READER = """
 import json, sys, torch
 from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-sys.modules["stagewise"] = sys.modules["torchtitan"] = None
+for name in ["stagewise", *(name for name in sys.modules if name.startswith("torchtitan"))]:
+    sys.modules[name] = None
 dcp_to_torch_save(sys.argv[1], sys.argv[2])
 print(FileSystemReader(sys.argv[1]).read_metadata().storage_meta.modules[0])
 """
@@ -41,8 +41,8 @@ def test_tensorboard_gets_the_training_and_save_figures_and_none_of_a_gpu(eight_
 
 
 def test_stock_dcp_without_our_package_finds_every_tensor_both_moments_and_the_layout(eight_steps, tmp_path):
-    command = [sys.executable, "-c", STOCK_READER, jobs.step_folder(eight_steps.folder, 8), tmp_path / "all.pt"]
-    recorded = json.loads(subprocess.run(command, check=True, capture_output=True, cwd=tmp_path).stdout)["stagewise"]
+    command = ["-c", STOCK_READER, jobs.step_folder(eight_steps.folder, 8), tmp_path / "all.pt"]
+    recorded = json.loads(fork_server.run(*command, check=True, cwd=tmp_path).stdout)["stagewise"]
     state = torch.load(tmp_path / "all.pt")
     for name, tensor in unsplit_model().state_dict().items():
         assert state[name].shape == tensor.shape
@@ -93,9 +93,10 @@ def test_another_models_checkpoint_is_refused_with_one_message_and_left_untouche
     assert files() == before
 
 
-def test_settings_made_for_a_gpu_leave_a_trace_or_a_warning_on_the_cpu(tmp_path, eight_steps):
+def test_settings_made_for_a_gpu_leave_a_trace_or_a_warning_on_the_cpu(tmp_path, narrow_steps):
     profiling = "--profiling.enable_profiling --profiling.profile_freq 4 --profiling.enable_memory_snapshot"
-    output = jobs.train(tmp_path, f"--training.steps 4 {profiling} --training.enable_cpu_offload --training.gc_debug")
+    memory = "--training.enable_cpu_offload --training.gc_debug"
+    output = jobs.train(tmp_path, f"{jobs.NARROW} --training.steps 4 {profiling} {memory}")
     assert "profiling.enable_memory_snapshot" in output and "training.enable_cpu_offload" in output
     assert "aten::" in (tmp_path / "outputs/profile_traces/iteration_4/rank1_trace.json").read_text()
-    assert jobs.curve(tmp_path) == jobs.curve(eight_steps.folder)[:4]
+    assert jobs.curve(tmp_path) == jobs.curve(narrow_steps.folder)[:4]

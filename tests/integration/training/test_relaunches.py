@@ -92,12 +92,12 @@ def test_a_loader_of_the_users_own_resumes_in_its_layout_and_is_refused_in_anoth
 
 
 @pytest.mark.parametrize("how", ["", f"{ONE_RANK} --optimizer.early_step_in_backward"], ids=["stages", "early steps"])
-def test_a_run_that_diverges_stops_within_a_log_interval_and_no_restart_repeats_it(finished_run, how):
+def test_a_run_that_diverges_stops_within_a_log_interval_and_no_restart_repeats_it(narrow_run, how):
     flags = f"{how} --training.steps 40 --checkpoint.interval 20 --checkpoint.keep_latest_k 1 --metrics.log_freq 2"
-    output = jobs.train(finished_run, f"{flags} --optimizer.lr 1e30", status=1, PET_MAX_RESTARTS=1)
+    output = jobs.train(narrow_run, f"{jobs.NARROW} {flags} --optimizer.lr 1e30", status=1, PET_MAX_RESTARTS=1)
     assert output.count("the run has diverged") == 1 and "Traceback" not in output
     assert output.count("step: 10 ") == 1 and "step: 12 " not in output and "diverged at step 10" in output
-    assert listing(finished_run) == ["step-4", "step-8"]
+    assert listing(narrow_run) == ["step-4", "step-8"]
 
 
 def test_after_a_divergence_other_settings_may_start(tmp_path):
