@@ -109,6 +109,15 @@ def test_a_job_pauses_for_a_new_node_only_if_it_can_use_it_and_keep_its_steps(si
     assert cluster.wait(2) == ("abc" if grows else Phase.ENDED)
 
 
+def test_ranks_that_a_pause_ends_cost_no_restart_and_a_node_that_is_lost_in_it_is_named():
+    cluster = Cluster("ab", (2, 3), last_call_seconds=0)
+    cluster.add("c")
+    assert cluster.wait(1) == Phase.PAUSING
+    cluster.fail("a", -signal.SIGUSR2)
+    cluster.lose("b")
+    assert cluster.wait(5) == "ac" and "Lost b:" in cluster.round.news[-1][1]
+
+
 @pytest.mark.parametrize(("stopped", "outcome"), [("c", "ab"), ("a", Phase.ENDED), ("bc", Phase.ENDED)])
 def test_a_stop_signal_ends_the_job_unless_it_can_do_without_those_nodes(stopped, outcome):
     cluster = Cluster("abc", (2, 3))

@@ -100,7 +100,7 @@ class Coordinator:
         self._nodes: Mapping[str, Node] = {}
         self._silence: Mapping[str, float] = {}
         self._restarts = 0
-        self._has_failed = False
+        self._failed_in: Phase | None = None
         self._may_hold_snapshots: set[str] = set()
         self._too_few_since: float | None = None
         self._enough_since: float | None = None
@@ -118,8 +118,7 @@ class Coordinator:
         members, phase = self._round.members, self._round.phase
         states = [self._state_of(node) for node in members]
         if State.FAILED in states or any(map(self._is_lost, members)):
-            # A pause may end ranks that are still starting, which have nothing to lose.
-            self._has_failed = phase != Phase.PAUSING
+            self._failed_in = phase
             self._round = self._round._replace(phase=Phase.GATHERING)
         elif all(state == State.DONE for state in states):
             is_stopped = any(self._nodes[node].told_to_stop for node in members)
@@ -178,8 +177,10 @@ class Coordinator:
     def _may_go_on(self) -> bool:
         """Settle the round that has ended, if that is not done yet."""
         members, rules = self._round.members, self._rules
-        has_failed, self._has_failed = self._has_failed, False
+        failed_in, self._failed_in = self._failed_in, None
         lost = [node for node in members if not self._answers(node)]
+        # A pause itself ends ranks that are still starting, which have nothing to lose.
+        has_failed = failed_in == Phase.RUNNING or (failed_in == Phase.PAUSING and bool(lost))
         cause, status = self._cause(lost) if has_failed else ("", 0)
         has_enough = len(self._on_offer()) >= rules.min_nodes
         stopped = [node for node in members if self._nodes[node].told_to_stop]
