@@ -18,7 +18,9 @@ from stagewise.errors import LostRankError
 from stagewise.pipeline.autoforward.replay.tape import dumps, loads
 from stagewise.training.ranks import Ranks
 
-_LENGTH_TAG, _HEADER_TAG, _FIRST_TENSOR_TAG = range(3)
+_HEADER_TAG, _REST_OF_HEADER_TAG, _FIRST_TENSOR_TAG = range(3)
+# Each transfer is a round trip, and gloo receives into a buffer that is too long. So a header begins with its length.
+_LENGTH_BYTES, _FIRST_BYTES = 8, 2**16
 _FOREVER = timedelta(days=20)
 
 
@@ -92,15 +94,16 @@ class Links:
             self._arrived[key] = message._replace(tensors=[_as_leaf(tensor) for tensor in message.tensors])
             return
         described = [None if tensor is None else _describe(tensor) for tensor in message.tensors]
-        header = bytearray(pickle.dumps((key, message._replace(tensors=()), described)))
-        on_host = torch.tensor([len(header)], device="cpu"), torch.frombuffer(header, dtype=torch.uint8)
+        pickled = pickle.dumps((key, message._replace(tensors=()), described))
+        header = torch.frombuffer(bytearray(len(pickled).to_bytes(_LENGTH_BYTES) + pickled), dtype=torch.uint8)
         local = [_local(tensor).to(self._ranks.device) for tensor in message.tensors if tensor is not None]
         group, lock = self._upward if peer > self._ranks.pp_rank else self._downward
         self.flush(peer)
         sending = self._sending[peer] = []
         with lost_contact_as_error():
-            for tag, tensor in zip((_LENGTH_TAG, _HEADER_TAG), on_host, strict=True):
-                sending.append((dist.isend(tensor, group=self._ranks.control, group_dst=peer, tag=tag), tensor))
+            for tag, tensor in ((_HEADER_TAG, header[:_FIRST_BYTES]), (_REST_OF_HEADER_TAG, header[_FIRST_BYTES:])):
+                if tensor.numel():
+                    sending.append((dist.isend(tensor, group=self._ranks.control, group_dst=peer, tag=tag), tensor))
             for tag, tensor in enumerate(map(_as_bytes, local), _FIRST_TENSOR_TAG):
                 if tensor.numel():
                     with lock:
@@ -128,12 +131,10 @@ class Links:
 
     def read(self, peer: int, timeout: timedelta | None = None) -> tuple[Hashable, Message]:
         """Wait for the next message of ``peer``, outside ``receiving``."""
-        length = torch.zeros(1, dtype=torch.int64, device="cpu")
-        with lost_contact_as_error():
-            _wait(dist.irecv(length, group=self._ranks.control, group_src=peer, tag=_LENGTH_TAG), length, timeout)
-            header = torch.empty(int(length), dtype=torch.uint8, device="cpu")
-            _wait(dist.irecv(header, group=self._ranks.control, group_src=peer, tag=_HEADER_TAG), header)
-        key, message, described = pickle.loads(header.numpy().tobytes())
+        first = self._read_bytes(peer, _HEADER_TAG, _FIRST_BYTES, timeout)
+        rest = _LENGTH_BYTES + int.from_bytes(first[:_LENGTH_BYTES]) - _FIRST_BYTES
+        header = first + self._read_bytes(peer, _REST_OF_HEADER_TAG, rest) if rest > 0 else first
+        key, message, described = pickle.loads(header[_LENGTH_BYTES:])
         group, lock = self._upward if peer < self._ranks.pp_rank else self._downward
         tags = iter(range(_FIRST_TENSOR_TAG, _FIRST_TENSOR_TAG + len(described)))
         tensors = []
@@ -168,6 +169,12 @@ class Links:
             for each in list(self._sending) if peer is None else [peer]:
                 for work, tensor in self._sending.pop(each, ()):
                     _wait(work, tensor)
+
+    def _read_bytes(self, peer: int, tag: int, most: int, timeout: timedelta | None = None) -> bytearray:
+        buffer = torch.frombuffer(received := bytearray(most), dtype=torch.uint8)
+        with lost_contact_as_error():
+            _wait(dist.irecv(buffer, group=self._ranks.control, group_src=peer, tag=tag), buffer, timeout)
+        return received
 
     def _listen(self, peer: int, count: int) -> None:
         try:

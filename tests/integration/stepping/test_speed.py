@@ -83,3 +83,12 @@ def shares_beside_a_slow_head():
 def test_the_busy_shares_show_which_stage_holds_the_others_up(ranks):
     (shares, afterwards), others = ranks(2).run(shares_beside_a_slow_head)
     assert 0 < shares[0] < shares[1] <= 1 and afterwards == [0, 0] and others[0] == shares
+
+
+def notes_of_any_length():
+    links = Pipeline(tiny())._links
+    return all(links.share(b"x" * size, 0) == b"x" * size for size in (0, *range(65300, 65540, 7), 200_000, 1))
+
+
+def test_a_message_arrives_whole_whatever_the_length_of_its_header(ranks):
+    assert all(ranks(2).run(notes_of_any_length))
