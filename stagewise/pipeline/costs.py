@@ -118,8 +118,8 @@ def _cost(weights: Sequence[_Weight], is_layer: bool, has_backward: bool, worklo
 
     if is_layer:
         kept = transient = _KEPT_COPIES * values * itemsize * workload.tokens + casts
-    else:  # A head's logits exist a chunk at a time, beside a copy of its gradient.
-        kept, transient = 0.0, 4 * to_weights
+    else:  # A head keeps a gradient of its weight in the place of its logits.
+        kept = transient = 4 * to_weights
     if recomputes:
         kept = 4 * width * workload.tokens
     if not has_backward:

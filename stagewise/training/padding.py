@@ -26,7 +26,8 @@ def trimmable_sides(model: nn.Module) -> frozenset[str]:
     rope = repr(getattr(config, "rope_parameters", None))
     has_neftune = any(hasattr(module, "neftune_noise_alpha") for module in base.modules())
     # Sparse attention picks its keys by the length, or among equal scores as it happens to.
-    is_sparse = getattr(config, "attention_type", None) == "block_sparse" or hasattr(config, "index_topk")
+    picks_keys = any(name.startswith(("index", "keep_window")) for name in vars(config))
+    is_sparse = picks_keys or getattr(config, "attention_type", None) == "block_sparse"
     follows_length = "dynamic" in rope or "longrope" in rope or has_neftune or is_sparse
     couples_rows = getattr(config, "output_router_logits", False)
     adapters = getattr(model, "peft_config", {}).values()

@@ -43,7 +43,8 @@ def mean_cross_entropy(
 
     weights, leaf = call.detached_weights(), hidden.detach().requires_grad_(hidden.requires_grad)
     # In half precision torch's operator rounds the loss itself to that precision.
-    is_plain = isinstance(call.head, nn.Linear) and not (operations or smoothing or call.autocast_dtype)
+    is_plain = "head.weight" in weights and isinstance(call.head, nn.Linear)
+    is_plain = is_plain and not (operations or smoothing or call.autocast_dtype)
     loss = None
     if is_plain and hidden.itemsize >= 4:
         loss = linear_cross_entropy(leaf, weights["head.weight"], weights.get("head.bias"), targets, size)

@@ -93,14 +93,20 @@ class _Family:
         self.call, self.tracks_gradients = call, torch.is_grad_enabled()
         self.hooks: list[Callable[..., Any]] = []
         """FSDP's, which must run before the head's backward."""
+        self.is_watched = False
+        """Whether the user waits for the gradient of the logits."""
         self._waiting: list[weakref.ref[_Recipe]] = []
 
     def first(self) -> torch.Tensor | None:
-        """The head's output; ``None`` if it depends on weights that are not its own."""
+        """The head's output. ``None`` if it has weights of others, or needs float16's loss scale in its backward."""
         hidden, weights = self.call.hidden, {name: weight.detach() for name, weight in self.call.weights.items()}
         sample = self.call.with_weights(weights, hidden.detach().flatten(0, -2)[:0])
         positions = torch.arange(hidden.shape[:-1].numel(), device=hidden.device).view(hidden.shape[:-1])
-        return None if sample.requires_grad else self.add(_Recipe(self, positions, sample))
+        return (
+            None
+            if sample.requires_grad or sample.dtype == torch.float16
+            else self.add(_Recipe(self, positions, sample))
+        )
 
     def add(self, recipe: _Recipe) -> torch.Tensor:
         self._waiting.append(weakref.ref(recipe))
@@ -111,13 +117,20 @@ class _Family:
         recipes, self._waiting = [recipe for each in self._waiting if (recipe := each()) is not None], []
         own_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
         saving = own_hooks if has_saved_tensor_hooks() else contextlib.nullcontext()
-        with torch.set_grad_enabled(self.tracks_gradients), saving:
+        with torch.inference_mode(False), torch.set_grad_enabled(self.tracks_gradients), saving:
             for recipe in recipes:
                 if recipe.parent is None:
                     recipe.whole = self.with_hooks(self.call(self.call.hidden))
                 else:
                     recipe.whole = recipe.operations[-1](recipe.parent.computed())
                 recipe.parent, recipe.version = None, version_of(recipe.whole)
+
+    def check_unwatched(self, gradient: torch.Tensor) -> None:
+        if self.is_watched:
+            raise ConfigError(
+                "The logits got a hook after their cross-entropy had run in chunks, so its gradient would miss it. Add "
+                "the hook first, in loss=, and give the labels another key so that the model computes no loss."
+            )
 
     def with_hooks(self, result: torch.Tensor) -> torch.Tensor:
         for hook in self.hooks if result.requires_grad else ():
@@ -173,9 +186,15 @@ def _name(func: Any) -> str:
 
 def _answer(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     deferred = [each for each in tree_leaves((args, kwargs)) if isinstance(each, DeferredLogits)]
-    if len(deferred) == 1 and _can_wait(recipe := deferred[0].recipe):
-        if func is torch.Tensor.register_hook and args[1].__module__.startswith("torch.distributed.fsdp"):
-            return recipe.family.hooks.append(args[1])
+    if func in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
+        family = deferred[0].recipe.family
+        is_fsdps = len(args) > 1 and str(getattr(args[1], "__module__", "")).startswith("torch.distributed.fsdp")
+        if is_fsdps and deferred[0].recipe.whole is None:
+            return family.hooks.append(args[1])
+        family.is_watched |= not is_fsdps
+    if func in (torch.Tensor.to, torch.Tensor.type_as) and not isinstance(args[0], DeferredLogits):
+        args, kwargs = tree_map_only(DeferredLogits, lambda logits: logits.recipe.sample, (args, kwargs))
+    elif len(deferred) == 1 and _can_wait(recipe := deferred[0].recipe):
         name, result = _name(func).strip("_"), None
         if func is nn.functional.cross_entropy:
             result = _cross_entropy(recipe, args, kwargs)
@@ -266,6 +285,8 @@ def _cross_entropy(recipe: _Recipe, args: Any, kwargs: dict[str, Any]) -> torch.
     mean = mean_cross_entropy(
         family.call, recipe.elementwise, recipe.positions[labelled], targets[labelled], smoothing, recipe.shape[-1]
     )
+    if mean.requires_grad:
+        mean.register_hook(family.check_unwatched)
     if given["reduction"] == "sum":
         return family.with_hooks((mean * count).to(dtype))
     return family.with_hooks((mean if count else mean + torch.nan).to(dtype))

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from stagewise.pipeline.wrappers import without_peft
 
 _PER_POSITION = (nn.Linear, nn.Identity, nn.Dropout, nn.ModuleDict, nn.ParameterDict)
-_ADAPTERS = ("peft.tuners.lora.", "peft.tuners.trainable_tokens.", "peft.utils.other")
+_ADAPTERS = ("peft.tuners.lora.", "peft.tuners.trainable_tokens.", "peft.tuners._buffer_dict", "peft.utils.other")
 
 
 def head_name(model: Any, last_unit: str) -> str:

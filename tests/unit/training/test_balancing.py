@@ -45,8 +45,8 @@ def test_layers_with_no_backward_cost_a_third():
 def test_the_fastest_layout_gives_way_to_one_that_fits():
     model = llama(vocab_size=262144, hidden_size=2048, intermediate_size=8192, num_attention_heads=16)
     fastest, tight = (layers_on_stages(model, recomputes=True, device_bytes=size * GIB) for size in (80, 23))
-    assert fastest == [11, 5] and 8 < tight[0] < 11
-    assert layers_on_stages(model, recomputes=True, device_bytes=GIB) == [8, 8]
+    assert fastest == [11, 5] and tight == [10, 6]
+    assert layers_on_stages(model, recomputes=True, device_bytes=GIB) == [9, 7]  # The head has a second gradient.
 
 
 def test_microbatches_in_flight_count_as_memory():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -73,6 +74,7 @@ HEADS = {
     "adapter": with_adapter,
     "DoRA": lambda: with_adapter(use_dora=True),
     "saved copy": lambda: with_adapter(target_modules=["q_proj"], modules_to_save=["lm_head"]),
+    "trained tokens": lambda: with_adapter(target_modules=["q_proj"], trainable_token_indices={"lm_head": [3, 4]}),
     "frozen": lambda: with_adapter(target_modules=["q_proj"]),
 }
 
@@ -142,7 +144,24 @@ def by_mask(logits, rows):
     return nn.CrossEntropyLoss()(logits[:, :-1][labels != -100], labels[labels != -100])
 
 
+def after_a_metric(logits, rows):
+    torch.inference_mode()(torch.argmax)(logits, -1)
+    return shifted(logits, rows)
+
+
+def with_a_mask_cast_to_the_logits(logits, rows):
+    return shifted(logits, rows, reduction="sum") / torch.ones(VOCAB).to(logits).numel()
+
+
+def with_a_builtin_hook(logits, rows):
+    logits.register_hook([].append)
+    return shifted(logits, rows)
+
+
 LOSSES = {
+    "metric": after_a_metric,
+    "cast to the logits": with_a_mask_cast_to_the_logits,
+    "builtin hook": with_a_builtin_hook,
     "smoothing": lambda logits, rows: shifted(logits, rows, label_smoothing=0.1),
     "sum": lambda logits, rows: shifted(logits, rows, reduction="sum"),
     "each": lambda logits, rows: shifted(logits, rows, reduction="none").square().mean(),
@@ -195,3 +214,25 @@ def test_a_label_outside_the_vocabulary_is_an_error(label):
     rows["labels"][1, 3] = label
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         Pipeline(tiny()).forward_backward(**rows)
+
+
+def test_a_hook_that_comes_after_the_cross_entropy_is_refused():
+    def loss(output, rows):
+        output.logits.register_hook(torch.zeros_like)
+        return output.loss
+
+    with pytest.raises(ConfigError, match="another key"):
+        Pipeline(tiny(), loss=loss).forward_backward(**batch())
+
+
+def test_in_float16_the_logits_are_whole_so_that_a_loss_scale_reaches_them():
+    with torch.autocast("cpu", torch.float16), LogitsMade() as made:
+        Pipeline(tiny(), loss=lambda output, _: output.loss * 1024).forward_backward(**batch())
+    assert max(made.rows) == batch()["labels"].numel()
+
+
+def test_a_pruned_head_is_evaluated():
+    pipe, model = with_oracle(tiny())
+    for each in (model, pipe.parts[0]):
+        prune.l1_unstructured(each.lm_head, "weight", 0.3)
+    assert_close(pipe.evaluate(**batch()), model(**batch()).loss.detach())

@@ -74,6 +74,7 @@ def with_neftune():
         (tiny, {"loss": lambda output, _: output.loss}, {}),
         (tiny, {}, {"logits_to_keep": 0, "is_causal": False}),
         (with_neftune, {}, {}),
+        (lambda: TASKS["causal-lm"].build("doge", "cpu"), {}, {}),
         (lambda: tiny("mixtral", output_router_logits=True), {}, {}),
     ],
 )
