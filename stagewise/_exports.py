@@ -14,7 +14,7 @@ def lazy_exports(package: str) -> tuple[list[str], Callable[[str], Any]]:
 
     Type checkers need those lines, under ``TYPE_CHECKING``, so they are the package's only list of its exports.
     """
-    homes = {}
+    homes: dict[str, str] = {}
     for node in ast.walk(ast.parse(inspect.getsource(sys.modules[package]))):
         if isinstance(node, ast.ImportFrom) and node.module:
             homes |= {alias.name: node.module for alias in node.names if alias.asname == alias.name}

@@ -7,6 +7,7 @@ from stagewise.pipeline.layout import Layout as Layout
 from stagewise.pipeline.layout import Stage as Stage
 
 if TYPE_CHECKING:  # These need torch, and `import stagewise` comes through here for the layout.
+    from stagewise.pipeline.computed_buffers import is_transformers_model as is_transformers_model
     from stagewise.pipeline.emptied_buffers import restore_computed_buffers as restore_computed_buffers
     from stagewise.pipeline.materialization import materialize as materialize
     from stagewise.pipeline.planning import Placement as Placement

@@ -71,7 +71,8 @@ def laid_out_as(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 
 def is_transformers_model(module: nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+    """Whether it is one, or peft's wrapper of one. Importing transformers to tell would take seconds."""
+    return any(base.__name__ in ("PreTrainedModel", "PeftModel") for base in type(module).__mro__)
 
 
 def _reproducible(model: nn.Module, run: Callable[[int], Values]) -> Values:

@@ -14,6 +14,7 @@ from stagewise import ConfigError
 from stagewise.checkpoint import PathLike, Store
 from stagewise.huggingface import CONFIG_FILE, SHARD_BYTES, TensorInfo, Written, main_dtype, write_model_folder
 from stagewise.names import printable, summarize_names
+from stagewise.pipeline import is_transformers_model
 from stagewise.tools import (
     ExpectedKeys,
     Meter,
@@ -33,7 +34,6 @@ from torchtitan.stagewise.data import build_tokenizer
 from torchtitan.stagewise.models.from_hf_config import hf_config, model_from_config
 from torchtitan.stagewise.models.hf_repository import config_of
 from torchtitan.stagewise.models.registry import PRETRAINED, model_from_record, model_record, resolve_model
-from torchtitan.stagewise.models.transformers_model import is_transformers_model
 
 
 class _Weight(NamedTuple):

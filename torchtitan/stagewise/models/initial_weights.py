@@ -10,9 +10,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from stagewise.pipeline import Layout, canonical_names, keep_modules, stage_units
+from stagewise.pipeline import Layout, canonical_names, is_transformers_model, keep_modules, stage_units
 from torchtitan.stagewise.models.seeds import reseed
-from torchtitan.stagewise.models.transformers_model import is_transformers_model
 
 
 class InitialWeights:

@@ -92,11 +92,6 @@ def build_causal_lm(args: TransformersArgs) -> nn.Module:
         return build_on_meta(args._source, peft_config=args._lora.peft_config(model), **options)
 
 
-def is_transformers_model(model: nn.Module) -> bool:
-    """Told without importing transformers, which takes seconds."""
-    return hasattr(type(model), "save_pretrained")
-
-
 def has_adapter(model: nn.Module) -> bool:
     """Told without importing peft."""
     return hasattr(type(model), "get_base_model")

@@ -22,10 +22,11 @@ from torchtitan.protocols.model import BaseModelArgs
 from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise import Layout
+from stagewise.pipeline import is_transformers_model
 from stagewise.training import HeadCall, find_head, head_name, mean_cross_entropy
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.registry import build_on_meta
-from torchtitan.stagewise.models.transformers_model import decoder_layers, is_transformers_model
+from torchtitan.stagewise.models.transformers_model import decoder_layers
 from torchtitan.stagewise.models.transformers_parallelize import checkpoint_activations
 from torchtitan.stagewise.parallel.job_pipeline import autocast_dtype
 from torchtitan.stagewise.parallel.loss import is_chunked

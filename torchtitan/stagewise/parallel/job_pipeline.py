@@ -14,12 +14,12 @@ from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise import Layout, Pipeline
 from stagewise.checkpoint import Collectives
-from stagewise.pipeline import canonical_names, materialize
+from stagewise.pipeline import canonical_names, is_transformers_model, materialize
 from stagewise.training import memory_of
 from torchtitan.stagewise import patches
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.initial_weights import InitialWeights
-from torchtitan.stagewise.models.transformers_model import has_adapter, is_transformers_model
+from torchtitan.stagewise.models.transformers_model import has_adapter
 from torchtitan.stagewise.parallel.loss import JobLoss
 from torchtitan.stagewise.parallel.stage_layout import layout_for, parameter_count, schedule_of, stage_table
 

@@ -9,8 +9,9 @@ from torch import nn
 from torchtitan.components.loss import IGNORE_INDEX, build_cross_entropy_loss, cross_entropy_loss
 from torchtitan.protocols.train_spec import LossFunction, TrainSpec
 
+from stagewise.pipeline import is_transformers_model
 from torchtitan.stagewise.config import JobConfig
-from torchtitan.stagewise.models.transformers_model import has_balancing_loss, is_transformers_model
+from torchtitan.stagewise.models.transformers_model import has_balancing_loss
 
 
 class JobLoss:

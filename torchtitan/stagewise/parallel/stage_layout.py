@@ -11,11 +11,11 @@ from torchtitan.distributed.pipeline_parallel import generate_llm_fqn_per_model_
 
 from stagewise.errors import LayoutError
 from stagewise.names import fold_names, format_bytes, suggest
-from stagewise.pipeline import Layout, Placement, Workload, plan_stages, stage_sizes, stage_units
+from stagewise.pipeline import Layout, Placement, Workload, is_transformers_model, plan_stages, stage_sizes, stage_units
 from stagewise.training import Schedule, default_layout, memory_of
 from torchtitan.stagewise.config import JobConfig, ranks_needed
 from torchtitan.stagewise.config.schema import Parallelism
-from torchtitan.stagewise.models.transformers_model import decoder_layers, has_adapter, is_transformers_model
+from torchtitan.stagewise.models.transformers_model import decoder_layers, has_adapter
 from torchtitan.stagewise.patches.device import gpu_count
 
 _PEFT_PREFIX = "base_model.model."
