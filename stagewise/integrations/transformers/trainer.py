@@ -100,6 +100,7 @@ class PipelineMixin(SavingHooks):
             pp_degree=pp_degree,
             loss=self._on_last_stage,
             count=lambda microbatch: 1,  # The stock trainer scales each loss itself.
+            trim_padding=self.label_smoother is None and self.compute_loss_func is None,  # They read whole rows.
             mixed_precision=torch.bfloat16 if self.args.mixed_precision == "bf16" else None,
         )
         self.model = self.model_wrapped = self.callback_handler.model = self.pipeline.parts[0]

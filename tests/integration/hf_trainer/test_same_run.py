@@ -1,6 +1,7 @@
 """A script that changes its trainer's name logs the same figures and ends with the same weights."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import peft
@@ -109,6 +110,22 @@ def test_two_replicas_of_two_stages_equal_the_stock_trainer_under_ddp(ranks, mod
 def test_bfloat16_rounds_as_in_the_stock_trainer(ranks, models, tmp_path):
     job = Job(jobs.chats, models / "llama", {"bf16": True, "use_cpu": True}, jobs.lora())
     compare(ranks, job, tmp_path, replicas=1)
+
+
+def run_and_measure_widths(job, output, pp_degree=None):
+    with mock.patch.object(torch.nn.functional, "embedding", wraps=torch.nn.functional.embedding) as embedding:
+        result = run(job, output, pp_degree)
+    return result, {call.args[0].shape[1] for call in embedding.call_args_list}
+
+
+def test_a_batch_that_is_padded_to_a_fixed_length_is_trimmed_and_gives_the_stock_weights(ranks, models, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models / "llama")
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False, pad_to_multiple_of=32)
+    job = Job(jobs.causal_lm, models / "llama", {"max_steps": 2}, {"data_collator": collator})
+    [(stock, stock_widths)] = ranks(1).run(run_and_measure_widths, job, tmp_path / "stock")
+    (ours, widths), _ = ranks(2).run(run_and_measure_widths, job, tmp_path / "ours", 2)
+    assert stock_widths == {32} and max(widths) < 32
+    assert_same_run(ours, stock)
 
 
 def test_the_saved_model_loads_with_its_tokenizer(ranks, models, tmp_path):
