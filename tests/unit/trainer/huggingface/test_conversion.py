@@ -1,4 +1,5 @@
 import base64
+import dataclasses
 import json
 
 import fsspec
@@ -7,6 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torchtitan.components.optimizer import build_optimizers_with_moe_load_balancing
+from torchtitan.protocols import train_spec
 
 import stagewise
 from stagewise.errors import ConfigError, CorruptCheckpointError, IncompleteCheckpointError
@@ -15,11 +18,12 @@ from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.verify import verify_checkpoint
 from tests.unit.tools.samples import assert_same, flip_a_bit_of, stock_read, stock_save
 from tests.unit.trainer.data.jobs import word_tokenizer
-from torchtitan.stagewise.config import JobConfig
+from torchtitan.stagewise.config import JobConfig, load_config
 from torchtitan.stagewise.convert.assets import tokenizer_details
 from torchtitan.stagewise.convert.from_hf import import_from_hf, load_hf_weights
 from torchtitan.stagewise.convert.to_hf import export_to_hf
 from torchtitan.stagewise.data import build_tokenizer
+from torchtitan.stagewise.launch import preflight
 from torchtitan.stagewise.models.from_hf_config import model_from_hf
 from torchtitan.stagewise.models.registry import model_from_record, model_record
 
@@ -268,6 +272,31 @@ def test_a_routing_bias_that_transformers_has_no_place_for_is_refused(pretrained
     stagewise.save(tmp_path / "step", model=model, details={"model": model_record("qwen3", "pretrained", args)})
     with pytest.raises(stagewise.ConfigError, match="expert_bias"):
         export_to_hf(tmp_path / "step", tmp_path / "out")
+
+
+def test_a_job_whose_last_export_would_lack_its_routing_bias_is_refused_before_the_launch(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    spec = train_spec.get_train_spec("qwen3")
+    balancing = dataclasses.replace(spec, build_optimizers_fn=build_optimizers_with_moe_load_balancing)
+    monkeypatch.setitem(train_spec._extra_train_specs, "balanced", balancing)
+    monkeypatch.setattr(preflight, "prepare_data", lambda *arguments: None)
+
+    def check(name, *flags):
+        model = [
+            "--model.name",
+            name,
+            "--model.flavor",
+            "debugmodel_moe",
+            "--parallelism.pipeline_parallel_degree",
+            "1",
+        ]
+        saves = ["--checkpoint.enable", "--checkpoint.last_save_model_only"]
+        preflight.check_job(load_config([*model, *saves, *flags]), 1, 1)
+
+    with pytest.raises(stagewise.ConfigError, match=r"expert_bias.*last_save_in_hf"):
+        check("balanced", "--checkpoint.last_save_in_hf")
+    check("balanced")
+    check("qwen3", "--checkpoint.last_save_in_hf")  # Its optimizer leaves the bias at zero.
 
 
 def test_a_tokenizer_at_a_url_is_recorded_as_its_local_copy_is(tmp_path):
