@@ -1,7 +1,7 @@
 """Deciding what each stage holds, and on which rank it runs."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
@@ -85,19 +85,26 @@ def stage_layers(model: nn.Module) -> list[str]:
 
 def stage_sizes(model: nn.Module, layout: Layout) -> list[StageSize]:
     """The size of each stage of the unsplit ``model``, by stage index."""
-    held: list[dict[int, torch.Tensor]] = [{} for _ in layout.stages]
-    for key, value in named_state(model).items():
+    return [size_of(tensors.values()) for tensors in tensors_by_stage(model, layout)]
+
+
+def size_of(tensors: Iterable[torch.Tensor]) -> StageSize:
+    """A tied tensor counts once."""
+    unique = set(tensors)
+    return StageSize(
+        sum(t.numel() for t in unique if isinstance(t, nn.Parameter)), sum(t.numel() * t.itemsize for t in unique)
+    )
+
+
+def tensors_by_stage(model: nn.Module, layout: Layout) -> list[dict[str, torch.Tensor]]:
+    """The tensors of the model's state dict that each stage holds."""
+    held: list[dict[str, torch.Tensor]] = [{} for _ in layout.stages]
+    for name, value in named_state(model).items():
         if isinstance(value, torch.Tensor):
-            owner = layout.owner(key)
+            owner = layout.owner(name)
             for stage in [owner] if owner else layout.stages:
-                held[stage.index][id(value)] = value
-    return [
-        StageSize(
-            parameters=sum(tensor.numel() for tensor in tensors.values() if isinstance(tensor, nn.Parameter)),
-            bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()),
-        )
-        for tensors in held
-    ]
+                held[stage.index][name] = value
+    return held
 
 
 def _check_lists(modules: Sequence[Sequence[str]], num_stages: int | None) -> None:

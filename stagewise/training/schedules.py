@@ -59,6 +59,8 @@ class Schedule:
         if self._written is not None:
             self.most_microbatches = 1 + max(action.microbatch for action in self._written[0])
             self.stage_count = len({action.stage for actions in self._written for action in actions})
+            ends_on_first_rank = any(action.stage == self.stage_count - 1 for action in self._written[0])
+            self.placement = "v" if pp_degree > 1 and ends_on_first_rank else "loop"
 
     def check(self, layout: Layout) -> None:
         count = len(layout.stages) if self.name in _LOOPED else self.stage_count

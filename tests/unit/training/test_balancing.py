@@ -75,3 +75,9 @@ def test_the_bubble_of_equal_stages_is_the_schedules_own(schedule, bubble):
     estimate = estimate_time(model, layout, schedule.order(schedule.stage_count, 8), Workload())
     assert estimate.shares == pytest.approx([1 / schedule.stage_count] * schedule.stage_count, abs=1e-3)
     assert estimate.bubble == pytest.approx(bubble, abs=1e-3)
+
+
+def test_a_schedule_from_a_file_decides_the_placement(tmp_path):
+    (tmp_path / "v.csv").write_text("0F0,3F0,3B0,0B0\n1F0,2F0,2B0,1B0\n")
+    layout = default_layout(llama(), Schedule(tmp_path / "v.csv", 2), 8, Workload())
+    assert [stage.rank for stage in layout.stages] == [0, 1, 1, 0]

@@ -4,18 +4,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 from torchtitan.config import TORCH_DTYPE_MAP
 
 from stagewise import plan_stages
 from stagewise.names import fold_names
+from stagewise.pipeline import size_of, tensors_by_stage
 from stagewise.tools import ReferenceModel
 from stagewise.training import Schedule, estimate_time
 from torchtitan.stagewise.config import check_world_size, load_config, ranks_needed
 from torchtitan.stagewise.config.schema import Checkpoint
 from torchtitan.stagewise.models.registry import build_on_meta, resolve_model
 from torchtitan.stagewise.models.transformers_model import TransformersArgs, check_transformers_job
-from torchtitan.stagewise.parallel.memory import ADAM_SLOTS, JobMemory, RankMemory, tensors_by_stage
+from torchtitan.stagewise.parallel.memory import ADAM_SLOTS, JobMemory, RankMemory
 from torchtitan.stagewise.parallel.stage_layout import layout_for, microbatches_of, schedule_of, workload_of
 
 
@@ -70,12 +70,12 @@ def estimate_job(config_file: str, flags: Sequence[str] = (), world_size: int | 
     stages, all_tensors = [], list[torch.Tensor]()
     for stage, tensors in zip(layout.stages, tensors_by_stage(model, layout), strict=True):
         modules, share = fold_names(stage.modules), shares[stage.index]
-        stages.append(StageEstimate(stage.index, stage.rank, modules, *_count(tensors.values()), share))
+        stages.append(StageEstimate(stage.index, stage.rank, modules, *size_of(tensors.values()), share))
         all_tensors += tensors.values()
-    parameters, weights = _count(all_tensors)
+    parameters, weights = size_of(all_tensors)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
-    trained_parameters, trained_bytes = _count(trained)
+    trained_parameters, trained_bytes = size_of(trained)
     checkpoint_bytes = weights + ADAM_SLOTS * trained_bytes
     return Estimate(
         model=f"{config.model.name} {config.model.flavor}",
@@ -93,7 +93,7 @@ def estimate_job(config_file: str, flags: Sequence[str] = (), world_size: int | 
         weights_checkpoint_bytes=weights,
         checkpoint_bytes=checkpoint_bytes,
         kept_checkpoints=config.checkpoint.keep_latest_k or None,
-        disk_bytes=_disk_bytes(config.checkpoint, checkpoint_bytes, _count(frozen)[1]),
+        disk_bytes=_disk_bytes(config.checkpoint, checkpoint_bytes, size_of(frozen)[1]),
     )
 
 
@@ -112,9 +112,3 @@ def _disk_bytes(settings: Checkpoint, step_bytes: int, frozen_bytes: int) -> int
 
 def _main_dtype(parameters: Iterable[torch.Tensor]) -> str:
     return str(max(parameters, key=torch.numel).dtype).removeprefix("torch.")
-
-
-def _count(tensors: Iterable[torch.Tensor]) -> tuple[int, int]:
-    """Parameters, and bytes with buffers. A tied tensor counts once."""
-    unique = {id(tensor): tensor for tensor in tensors}.values()
-    return sum(t.numel() for t in unique if isinstance(t, nn.Parameter)), sum(t.nbytes for t in unique)

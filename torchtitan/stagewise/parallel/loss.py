@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torchtitan.components.loss import IGNORE_INDEX, build_cross_entropy_loss, cross_entropy_loss
 from torchtitan.protocols.train_spec import LossFunction, TrainSpec
 
-from stagewise.pipeline import is_transformers_model
+from stagewise.pipeline import is_transformers_model, without_peft
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.transformers_model import has_balancing_loss
 
@@ -22,11 +21,11 @@ class JobLoss:
         self.shares: list[tuple[torch.Tensor, int]] = []
         """On the last stage: the mean and the tokens of each microbatch, until the trainer clears it."""
         self._is_of_transformers = is_transformers_model(model)
-        self._input_name = "input_ids" if self._is_of_transformers else _first_argument(model)
+        first_argument = next(iter(inspect.signature(model.forward).parameters))
+        self._input_name = "input_ids" if self._is_of_transformers else first_argument
         self._adds_to_loss = self._is_of_transformers and has_balancing_loss(model)
         if self._adds_to_loss:  # Its loss is then just what it adds to the cross-entropy, by its own formula.
-            base = model.get_base_model() if hasattr(type(model), "get_base_model") else model
-            base.loss_function = _no_cross_entropy
+            without_peft(model).loss_function = _no_cross_entropy
 
     def microbatch(self, inputs: torch.Tensor, labels: torch.Tensor, keywords: Mapping[str, Any]) -> dict[str, Any]:
         microbatch = {self._input_name: inputs, "shift_labels": labels, **keywords}
@@ -43,10 +42,6 @@ class JobLoss:
         loss = loss / max(1, count) + (output.loss if self._adds_to_loss else 0)
         self.shares.append((loss.detach(), count))
         return loss
-
-
-def _first_argument(model: nn.Module) -> str:
-    return next(iter(inspect.signature(model.forward).parameters))
 
 
 def _no_cross_entropy(logits: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

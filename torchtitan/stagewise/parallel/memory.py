@@ -13,6 +13,7 @@ from torchtitan.protocols.train_spec import TrainSpec
 
 from stagewise import Layout
 from stagewise.names import split_at_layer
+from stagewise.pipeline import tensors_by_stage
 from stagewise.training import Action, Schedule
 from torchtitan.stagewise.config import JobConfig
 from torchtitan.stagewise.models.transformers_parallelize import reshards_after_forward
@@ -165,17 +166,6 @@ class JobMemory:
 
     def _elements_under_tp(self, parameter: torch.Tensor) -> int:
         return parameter.numel() // (self.degrees["tp"] if parameter.ndim > 1 else 1)
-
-
-def tensors_by_stage(model: nn.Module, layout: Layout) -> list[dict[str, torch.Tensor]]:
-    """The tensors of the model's state dict that each stage holds."""
-    held: list[dict[str, torch.Tensor]] = [{} for _ in layout.stages]
-    for name, value in model.state_dict(keep_vars=True).items():
-        if isinstance(value, torch.Tensor):
-            owner = layout.owner(name)
-            for stage in [owner] if owner else layout.stages:
-                held[stage.index][name] = value
-    return held
 
 
 def _replay(actions: Sequence[Action], stages: Sequence[StageActivations]) -> tuple[int, int]:

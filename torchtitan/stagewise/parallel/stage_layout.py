@@ -5,13 +5,12 @@ from itertools import pairwise
 
 import torch
 from torch import nn
-from torch.distributed.pipelining import schedules
 from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed.pipeline_parallel import generate_llm_fqn_per_model_part
 
 from stagewise.errors import LayoutError
 from stagewise.names import fold_names, format_bytes, suggest
-from stagewise.pipeline import Layout, Placement, Workload, is_transformers_model, plan_stages, stage_sizes, stage_units
+from stagewise.pipeline import Layout, Workload, is_transformers_model, plan_stages, stage_sizes, stage_units
 from stagewise.training import Schedule, default_layout, memory_of
 from torchtitan.stagewise.config import JobConfig, ranks_needed
 from torchtitan.stagewise.config.schema import Parallelism
@@ -19,7 +18,6 @@ from torchtitan.stagewise.models.transformers_model import decoder_layers, has_a
 from torchtitan.stagewise.patches.device import gpu_count
 
 _PEFT_PREFIX = "base_model.model."
-_V_SCHEDULES = (schedules.ScheduleZBVZeroBubble, schedules.ScheduleDualPipeV)
 
 
 def layout_for(model: nn.Module, config: JobConfig, world_size: int | None = None, device_bytes: int = 0) -> Layout:
@@ -33,23 +31,19 @@ def layout_for(model: nn.Module, config: JobConfig, world_size: int | None = Non
         return plan_stages(model, 1)
     if config.model.name == "gpt_oss":
         raise LayoutError("upstream's gpt_oss cannot run as a stage. Set parallelism.pipeline_parallel_degree = 1.")
-    schedule = schedules.get_schedule_class(settings.pipeline_parallel_schedule)
-    single = issubclass(schedule, schedules.PipelineScheduleSingle)
-    placement: Placement = "v" if schedule in _V_SCHEDULES else "loop"
-    default_count = degree if single else 2 * degree
-    modules = _chosen_modules(model, settings, default_count)
-    count = len(modules) if modules else default_count
-    if single and count != degree:
+    schedule = Schedule(schedule_of(config), degree)
+    modules = _chosen_modules(model, settings, schedule.stage_count)
+    if modules and schedule.stage_count == degree != (count := len(modules)):
         raise LayoutError(
             f"the config makes {count} stages, but the {settings.pipeline_parallel_schedule} schedule runs one on each "
             f"of the {degree} pipeline ranks. Make {degree} stages, or use a looped schedule such as Interleaved1F1B."
         )
     if modules:
-        layout = plan_stages(model, degree, placement=placement, modules=modules)
+        layout = plan_stages(model, degree, placement=schedule.placement, modules=modules)
         _check_order(stage_units(model), layout)
     else:
         workload = workload_of(config, world_size or ranks_needed(config), device_bytes)
-        layout = default_layout(model, Schedule(schedule_of(config), degree), microbatches_of(config), workload)
+        layout = default_layout(model, schedule, microbatches_of(config), workload)
     if has_adapter(model):
         _check_every_stage_trains(model, layout)
     return layout
