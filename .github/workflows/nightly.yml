@@ -112,6 +112,15 @@ jobs:
       - run: sudo .venv/bin/python -m scripts.nightly.lost_nodes.cases | tee -a "$GITHUB_STEP_SUMMARY"
       - run: sudo .venv/bin/python -m scripts.nightly.lost_nodes.soak | tee -a "$GITHUB_STEP_SUMMARY"
 
+  slurm:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: sudo apt-get update && sudo apt-get install --yes slurmctld slurmd slurm-client munge iproute2
+      - run: sudo .venv/bin/python -m scripts.nightly.slurm | tee -a "$GITHUB_STEP_SUMMARY"
+
   other-versions:
     runs-on: ubuntu-latest
     timeout-minutes: 60

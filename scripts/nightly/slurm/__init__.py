@@ -1,0 +1,1 @@
+"""Runs ``scripts/train.slurm`` under a real Slurm on this machine."""
