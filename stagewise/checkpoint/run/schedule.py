@@ -32,7 +32,7 @@ class SaveSchedule:
         every_steps: Save when the step is a multiple of this; 0 for never.
         every_seconds: Save when this long has passed since the last save; 0 for never.
         stop_signals: One of these, to any rank, makes all ranks save at the next step boundary and stop.
-            Workers that are forked from now on, such as a ``DataLoader``'s, outlive it. It takes the main thread.
+            Workers that are started from now on, such as a ``DataLoader``'s, outlive it. It takes the main thread.
         timeout: How long a rank waits for the others to finish their step.
         snapshot_every_steps: Set ``snapshot`` in the decision when the step is a multiple of this; 0 for never.
     """
