@@ -1,20 +1,10 @@
-"""Checks the library's CUDA paths on one GPU, through its public interface, with stock DCP as the oracle.
+"""The checks that take one process: staging, streams, dtypes and memory. Stock DCP is their oracle."""
 
-It exits 0 if every check passes, 1 if one fails, and 2 if there is no GPU. `--device cpu` runs the same code without
-one, which tests this script and says nothing about CUDA.
-"""
-
-import argparse
 import copy
-import faulthandler
 import gc
 import os
-import shutil
 import statistics
-import sys
-import tempfile
 import time
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
@@ -29,17 +19,13 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.overrides import TorchFunctionMode
 
 import stagewise
+from scripts.check_gpu.comparing import CheckError, require_same_bits, require_saved
 
-TIME_LIMIT_SECONDS = 450
 LAYERS = 6
 STEPS = 3
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int64, torch.bool)
 # What the CUDA runtime and Python may allocate beside a save.
 SLACK_BYTES = 128e6
-
-
-class CheckError(Exception):
-    """The library did not do what it promises."""
 
 
 class Block(nn.Linear):
@@ -101,28 +87,20 @@ def cloned(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: tensor.clone() for name, tensor in state.items()}
 
 
-def require_same_bits(actual: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor], what: str) -> None:
-    def bits(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.cpu().contiguous().reshape(-1).view(torch.uint8)
-
-    wrong = [name for name in expected if not torch.equal(bits(actual[name]), bits(expected[name]))]
-    if wrong:
-        raise CheckError(f"{what}: {len(wrong)} of {len(expected)} tensors differ, first {wrong[0]}")
-
-
-def require_saved(path: Path, expected: Mapping[str, torch.Tensor]) -> None:
-    stored = {name: torch.zeros(tensor.shape, dtype=tensor.dtype) for name, tensor in expected.items()}
-    dcp.load(stored, checkpoint_id=path)
-    require_same_bits(stored, expected, f"{path.name}, as stock DCP reads it")
-
-
-def check_dtypes_and_strides(device: torch.device, folder: Path, megabytes: float) -> str:
-    model, values = nn.Module(), torch.randn(515, 257, device=device) * 3
+def views_of_every_dtype(device: torch.device) -> dict[str, torch.Tensor]:
+    values, tensors = torch.randn(515, 257, device=device) * 3, {}
     for index, dtype in enumerate(DTYPES):
         whole = values.to(dtype, copy=True)
         views = {"whole": whole, "transposed": whole.t(), "strided": whole[1::2, 3:], "scalar": whole[0, 0]}
         for kind, view in (views | {"empty": whole[:0]}).items():
-            model.register_buffer(f"{kind}_{index}", view)
+            tensors[f"{kind}_{index}"] = view
+    return tensors
+
+
+def check_dtypes_and_strides(device: torch.device, folder: Path, megabytes: float) -> str:
+    model = nn.Module()
+    for name, view in views_of_every_dtype(device).items():
+        model.register_buffer(name, view)
     expected = cloned(model.state_dict())
     stagewise.save(folder / "foreground", model=model)
     with stagewise.Checkpointer(folder, model=model, background=True) as checkpoints:
@@ -195,21 +173,7 @@ def check_stages(device: torch.device, folder: Path, megabytes: float) -> str:
     return "two stages, built on the meta device, give the whole model's output and gradients"
 
 
-class HostCopies(TorchFunctionMode):
-    """Counts the bytes that this thread copies to host memory, pinned or not."""
-
-    pinned = pageable = 0
-
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if function is torch.Tensor.copy_ and args[0].is_cpu:
-            if args[0].is_pinned():
-                self.pinned += args[0].nbytes
-            else:
-                self.pageable += args[0].nbytes
-        return function(*args, **(kwargs or {}))
-
-
-def check_pipeline(device: torch.device, folder: Path, megabytes: float) -> str:
+def check_dropout(device: torch.device, folder: Path, megabytes: float) -> str:
     """Four stages in this process, with the proof, a tie and dropout. The oracle is the same model in one stage."""
     torch.manual_seed(0)
     model, inputs, gradients = Model(64), torch.randn(5, 64), []
@@ -230,6 +194,20 @@ def check_pipeline(device: torch.device, folder: Path, megabytes: float) -> str:
         if not torch.allclose(gradients[1][name], expected, rtol=0, atol=1e-5 * float(expected.abs().max())):
             raise CheckError(f"the gradient of {name} differs between one stage and four")
     return f"{len(gradients[0])} gradients on {pipe.device} agree"
+
+
+class HostCopies(TorchFunctionMode):
+    """Counts the bytes that this thread copies to host memory, pinned or not."""
+
+    pinned = pageable = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.copy_ and args[0].is_cpu:
+            if args[0].is_pinned():
+                self.pinned += args[0].nbytes
+            else:
+                self.pageable += args[0].nbytes
+        return function(*args, **(kwargs or {}))
 
 
 def resident_bytes() -> int:
@@ -315,57 +293,3 @@ def measure_stall(device: torch.device, folder: Path, megabytes: float) -> str:
         f"a background save blocks for {ours * 1e3:.0f} ms; dcp.async_save for {default * 1e3:.0f} ms, "
         f"and {pinned * 1e3:.0f} ms with a stager that it keeps (medians of {STEPS})"
     )
-
-
-CHECKS = {
-    "dtypes and strides": check_dtypes_and_strides,
-    "saves while kernels run": check_saves_while_kernels_run,
-    "resume": check_resume,
-    "stages": check_stages,
-    "pipeline": check_pipeline,
-    "memory": check_memory,
-    "stall": measure_stall,
-}
-
-
-def run_checks(device: torch.device, folder: Path, megabytes: float) -> int:
-    """Return the number of checks that failed."""
-    failed = 0
-    for name, check in CHECKS.items():
-        own_folder = Path(tempfile.mkdtemp(dir=folder))
-        torch.manual_seed(0)
-        try:
-            print(f"ok      {name}: {check(device, own_folder, megabytes)}")
-        except (Exception, dcp.CheckpointException) as error:
-            if not isinstance(error, CheckError):
-                traceback.print_exc()
-            print(f"FAILED  {name}: {error}")
-            failed += 1
-        shutil.rmtree(own_folder)
-    print(f"{len(CHECKS) - failed} passed, {failed} failed")
-    return failed
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--folder", help="where to write; it needs room for three times the state")
-    parser.add_argument("--megabytes", type=float, default=1600, help="the state's size, for memory and stall")
-    options = parser.parse_args()
-    on_gpu = options.device == "cuda"
-    if on_gpu and not torch.cuda.is_available():
-        print(f"No GPU: torch {torch.__version__} finds no CUDA device. Nothing was checked.", file=sys.stderr)
-        return 2
-    faulthandler.dump_traceback_later(TIME_LIMIT_SECONDS, exit=True)  # A hang is a finding: show where, and fail.
-    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    print(f"torch {torch.__version__} on {torch.cuda.get_device_name(device) if on_gpu else 'the CPU'}")
-    # NCCL alone, as most jobs have it: the library must bring its own gloo groups.
-    dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        failed = run_checks(device, Path(folder), options.megabytes)
-    dist.destroy_process_group()
-    return 1 if failed else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
