@@ -9,6 +9,9 @@ from typing import Any
 
 import fsspec
 from botocore.config import Config
+from botocore.configprovider import ConfiguredEndpointProvider
+from botocore.exceptions import ProfileNotFound
+from botocore.session import Session
 from fsspec.asyn import sync_wrapper
 from s3fs import S3FileSystem
 
@@ -37,10 +40,8 @@ class BoundedS3(S3FileSystem):
         config.setdefault("max_pool_connections", 2 * REQUESTS_IN_FLIGHT)  # The lock's heartbeat must not queue.
         if "AWS_MAX_ATTEMPTS" not in os.environ:
             config.setdefault("retries", {"mode": "standard", "total_max_attempts": _ATTEMPTS})
-        if "AWS_REQUEST_CHECKSUM_CALCULATION" not in os.environ and _CHECKSUMS in Config.OPTION_DEFAULTS:
-            endpoint = _configured_endpoint()
-            if endpoint and ".amazonaws.com" not in endpoint:  # Google's S3 API refuses botocore's CRC32 headers.
-                config.setdefault(_CHECKSUMS, "when_required")
+        if _CHECKSUMS in Config.OPTION_DEFAULTS and _should_omit_checksums():
+            config.setdefault(_CHECKSUMS, "when_required")
         return cls(config_kwargs=config, use_listings_cache=False)
 
     @contextlib.contextmanager
@@ -88,10 +89,19 @@ class BoundedS3(S3FileSystem):
     call_s3 = sync_wrapper(_call_s3)
 
 
-def _configured_endpoint() -> str | None:
+def _should_omit_checksums() -> bool:
+    """Whether the store is not Amazon's, and the user has not chosen. Google's refuses botocore's CRC32 headers."""
     settings = fsspec.config.conf.get("s3", {})
-    given = settings.get("endpoint_url") or settings.get("client_kwargs", {}).get("endpoint_url")
-    return given or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    session = Session(profile=settings.get("profile"))
+    try:
+        profile = session.get_scoped_config()
+    except ProfileNotFound:  # The first request reports it.
+        return False
+    if "AWS_REQUEST_CHECKSUM_CALCULATION" in os.environ or _CHECKSUMS in profile:
+        return False
+    endpoint = settings.get("endpoint_url") or settings.get("client_kwargs", {}).get("endpoint_url")
+    endpoint = endpoint or ConfiguredEndpointProvider(session.full_config, profile, "s3").provide()
+    return bool(endpoint) and ".amazonaws.com" not in endpoint
 
 
 def part_bytes(size: int | None) -> int:
@@ -129,9 +139,7 @@ class _Upload:
         self._send_part()
         self._wait_until_at_most(0)
         parts = [{"PartNumber": number, "ETag": part.result()["ETag"]} for number, part in enumerate(self._parts, 1)]
-        self._client.call_s3(
-            "complete_multipart_upload", **self._object, UploadId=self._id, MultipartUpload={"Parts": parts}
-        )
+        self._send("complete_multipart_upload", MultipartUpload={"Parts": parts}).result()
 
     def abort(self) -> None:
         """Unfinished uploads are invisible, yet billed."""
@@ -141,20 +149,22 @@ class _Upload:
             self._client.call_s3("abort_multipart_upload", **self._object, UploadId=self._id)
 
     def _send_part(self) -> None:
-        client = self._client
-        self._id = self._id or client.call_s3("create_multipart_upload", **self._object)["UploadId"]
+        self._id = self._id or self._client.call_s3("create_multipart_upload", **self._object)["UploadId"]
         self._wait_until_at_most(self._most_in_flight - 1)
         body, self._pieces, self._filled = b"".join(self._pieces), [], 0
-        call = self._upload_part(len(self._parts) + 1, body)
-        self._parts.append(asyncio.run_coroutine_threadsafe(call, client.loop))
+        number = len(self._parts) + 1
+        self._parts.append(self._send("upload_part", one_of=self._side_by_side, PartNumber=number, Body=body))
         self._in_flight.add(self._parts[-1])
 
-    async def _upload_part(self, number: int, body: bytes) -> Any:
-        """A part outwaits a burst of throttling by itself, since its failure starts the whole file again."""
-        backoff, part = self._backoff(), {**self._object, "UploadId": self._id, "PartNumber": number}
+    def _send(self, method: str, **options: Any) -> concurrent.futures.Future[Any]:
+        return asyncio.run_coroutine_threadsafe(self._call_with_retries(method, options), self._client.loop)
+
+    async def _call_with_retries(self, method: str, options: dict[str, Any]) -> Any:
+        """A request outwaits a burst of throttling by itself, since its failure starts the whole file again."""
+        backoff = self._backoff()
         while True:
             try:
-                return await self._client._call_s3("upload_part", one_of=self._side_by_side, **part, Body=body)
+                return await self._client._call_s3(method, **self._object, UploadId=self._id, **options)
             except Exception as error:
                 if isinstance(error, PermissionError | FileNotFoundError) or (pause := backoff.next_pause()) is None:
                     raise

@@ -1,5 +1,6 @@
 """Stand-ins for what clusters and clouds do, and a workstation does not."""
 
+import contextlib
 import errno
 import fcntl
 import json
@@ -8,13 +9,18 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
+import torch.distributed as dist
 from fsspec.implementations.memory import MemoryFileSystem
+from torch import nn
 
-from stagewise import FolderInUseError
+from stagewise import FolderInUseError, StagewiseError, plan_stages
 from stagewise.checkpoint import open_store, without_secrets
 from stagewise.checkpoint.run import lock
+from stagewise.checkpoint.save import staging
 from stagewise.checkpoint.storage import visibility
 from stagewise.checkpoint.storage.direct_io import huge_pages
+from stagewise.pipeline import ties
 from tests.unit.reliability.runs import Run
 
 
@@ -70,3 +76,34 @@ def test_a_dead_nodes_lock_on_nfs_3_runs_out_and_a_live_jobs_does_not(tmp_path, 
         with Run().checkpointer(tmp_path), pytest.raises(FolderInUseError):
             monkeypatch.setattr(lock, "LEASE_SECONDS", 30)
             Run().checkpointer(tmp_path)
+
+
+def test_a_failure_to_pin_the_staging_memory_is_not_left_for_the_next_kernel(monkeypatch):
+    pending = []
+
+    def register(*_):
+        pending.append("out of memory")
+        return 2
+
+    def launch_kernel(*_, device):
+        assert device == torch.device("cuda")
+        raise RuntimeError(pending.pop())
+
+    runtime = SimpleNamespace(cudaHostRegister=register, cudaGetErrorString=lambda _: "out of memory")
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch, "ones", launch_kernel)
+    with pytest.raises(StagewiseError, match=r"cudaHostRegister: out of memory.*save in the foreground"):
+        staging._Arena(4096, torch.device("cuda"))
+    assert not pending
+
+
+@pytest.mark.parametrize("first", [nn.Linear(2, 2, device="meta"), nn.Identity()], ids=["no gradient", "no parameter"])
+def test_a_stage_with_nothing_to_clip_sends_its_share_of_the_norm_from_the_accelerator(monkeypatch, first):
+    """The meta device stands in for a GPU: NCCL refuses a tensor on the host."""
+    layout, sent = plan_stages(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), 2), []
+    monkeypatch.setattr(ties, "_pipeline_rank", lambda *_: 0)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("meta"))
+    monkeypatch.setattr(dist, "all_reduce", lambda tensor, group: sent.append(tensor.device.type))
+    ties.TiedWeights([first], layout).clip_grad_norm_(1.0)
+    assert sent == ["meta"]
