@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from stagewise.checkpoint.format.index import Chunk, Entry
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.format.subclasses.parts import is_wrapper
 from stagewise.checkpoint.format.tensor_bytes import same_bits
@@ -23,7 +22,7 @@ def read_whole(stored: StoredCheckpoint, name: str) -> object:
     if entry.dtype is None or len(entry.chunks) != 1 or entry.chunks[0].payload is not None:
         return stored.read(name)
     stored.check_coverage(name)
-    return _foreign_shard(stored, name, entry, entry.chunks[0])
+    return stored.chunks.read_foreign_tensor(name, entry.chunks[0], entry.dtype)
 
 
 def read_tensor(stored: StoredCheckpoint, name: str) -> torch.Tensor:
@@ -42,10 +41,10 @@ def slabs(stored: StoredCheckpoint, name: str) -> Iterator[tuple[Region, torch.T
         if not chunk.sizes:
             yield (), stored.read(name)
             continue
-        shard = _foreign_shard(stored, name, entry, chunk) if chunk.payload is None else None
         region = tuple(slice(low, low + size) for low, size in zip(chunk.offsets, chunk.sizes, strict=True))
         rows = max(1, SLAB_ELEMENTS // max(1, math.prod(chunk.sizes[1:])))
         buffer = torch.empty((min(rows, chunk.sizes[0]), *chunk.sizes[1:]), dtype=entry.dtype)
+        shard = stored.chunks.read_foreign_tensor(name, chunk, buffer.dtype) if chunk.payload is None else None
         for row in range(0, chunk.sizes[0], rows):
             slab = buffer[: chunk.sizes[0] - row]
             if shard is None:
@@ -83,12 +82,3 @@ def dtype_name(dtype: torch.dtype | None) -> str:
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-
-
-def _foreign_shard(stored: StoredCheckpoint, name: str, entry: Entry, chunk: Chunk) -> torch.Tensor:
-    shard = stored.chunks.read_value(name, chunk)
-    if not isinstance(shard, torch.Tensor) or (shard.shape, shard.dtype) != (chunk.sizes, entry.dtype):
-        raise CorruptCheckpointError(
-            f"{printable(name)} in {stored.store} is not the tensor that the metadata describes."
-        )
-    return shard.detach()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from stagewise.checkpoint.format.index import BLOCK_BYTES, Chunk, Shape
+from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_plain
 from stagewise.checkpoint.storage.ranged_reads import REQUEST_BYTES
 
 
@@ -33,17 +34,29 @@ class BoxRead(NamedTuple):
         row_bytes = math.prod(self.chunk.sizes[1:]) * self.dtype.itemsize
         return range(self.rows.start * row_bytes, self.rows.stop * row_bytes)
 
-    def file_ranges(self, is_first: bool) -> list[range]:
-        """In the order in which ``ChunkReader`` reads them. ``is_first``: no read of this chunk came before."""
+    def memory(self) -> memoryview | None:
+        """The target's own bytes, if the stored rows can be read straight into them."""
+        target, chunk = self.target, self.chunk
+        fits = target.dtype == self.dtype and target.shape[1:] == chunk.sizes[1:]
+        return host_bytes(target) if fits and chunk.payload is not None and is_plain(target) else None
+
+    def file_ranges(self, previous: "BoxRead | None") -> list[range]:
+        """What ``ChunkReader`` takes from the file, in order, if its last read of this chunk was ``previous``."""
         chunk, wanted = self.chunk, self.byte_range
         whole, size = range(chunk.offset, chunk.offset + chunk.length), math.prod(chunk.sizes) * self.dtype.itemsize
         if chunk.payload is None:
             return [whole]
         payload = range(chunk.offset + chunk.payload, chunk.offset + chunk.payload + size)
-        # Blocks are verified whole.
-        blocks = payload[wanted.start - wanted.start % BLOCK_BYTES : -(-wanted.stop // BLOCK_BYTES) * BLOCK_BYTES]
-        if not is_first:
+        # Blocks are verified whole. The one in which the previous read ended is still at hand.
+        goes_on = previous is not None and previous.rows.stop == self.rows.start
+        start = _round_up_to_block(wanted.start) if goes_on else wanted.start - wanted.start % BLOCK_BYTES
+        blocks = payload[start : _round_up_to_block(wanted.stop)]
+        if previous is not None:
             return [blocks]
         if blocks == payload and chunk.length <= REQUEST_BYTES:
             return [whole]
         return [range(whole.start, payload.start), range(payload.stop, whole.stop), blocks]
+
+
+def _round_up_to_block(position: int) -> int:
+    return -(-position // BLOCK_BYTES) * BLOCK_BYTES

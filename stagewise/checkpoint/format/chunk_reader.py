@@ -14,7 +14,7 @@ import xxhash
 from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.box_read import BoxRead
 from stagewise.checkpoint.format.index import BLOCK_BYTES, DIGEST_CHARS, Chunk, Shape
-from stagewise.checkpoint.format.tensor_bytes import host_bytes, is_plain
+from stagewise.checkpoint.format.tensor_bytes import host_bytes, view_of_box
 from stagewise.checkpoint.format.window import Window
 from stagewise.checkpoint.storage.store import Source, Store
 from stagewise.errors import CorruptCheckpointError, OutageError, StorageError
@@ -45,7 +45,7 @@ class ChunkReader:
         self._open_files: dict[str, tuple[Source, int]] = {}
         self._last_block: tuple[Any, memoryview] = (None, memoryview(b""))
         self._expected: dict[str, list[range]] = {}
-        self._expected_chunks: set[tuple[str, int]] = set()
+        self._expected_chunks: dict[tuple[str, int], BoxRead] = {}
         self._last_frame: Chunk | None = None
         self.bytes_read = 0
 
@@ -64,18 +64,20 @@ class ChunkReader:
         """Have a remote store fetch ahead what these reads will take, in their order."""
         if not self._store.is_remote:
             return
-        self._expected, self._expected_chunks = {}, set()
+        self._expected, self._expected_chunks = {}, {}
         for read in reads:
             place = read.chunk.file, read.chunk.offset
-            self._expected.setdefault(place[0], []).extend(read.file_ranges(place not in self._expected_chunks))
-            self._expected_chunks.add(place)
+            self._expected.setdefault(place[0], []).extend(read.file_ranges(self._expected_chunks.get(place)))
+            self._expected_chunks[place] = read
         for file, (source, _) in self._open_files.items():
             source.expect(self._expected.get(file, ()))
 
     def read_boxes(self, reads: Sequence[BoxRead]) -> None:
         self.expect(reads)
-        for read in reads:
-            self.read_box(*read[:5])
+        # All calls of torch come first: between two reads they would find the processor's caches flushed.
+        memories = [read.memory() for read in reads]
+        for read, memory in zip(reads, memories, strict=True):
+            self._read_box_or_mirror(read, memory)
 
     def read_value(self, name: str, chunk: Chunk) -> Any:
         """A whole chunk, as the object that was saved."""
@@ -97,28 +99,33 @@ class ChunkReader:
 
     def read_box(self, name: str, chunk: Chunk, dtype: torch.dtype, start: Shape, target: torch.Tensor) -> None:
         """Fill ``target`` with the part of a chunk that begins at ``start`` within it."""
+        read = BoxRead(name, chunk, dtype, start, target)
+        self._read_box_or_mirror(read, read.memory())
+
+    def _read_box_or_mirror(self, read: BoxRead, memory: memoryview | None) -> None:
         try:
-            self._read_box(name, chunk, dtype, start, target)
+            self._read_box(read, memory)
         except CorruptCheckpointError as damage:
-            if chunk.file not in self._mirrors:
+            file = read.chunk.file
+            if file not in self._mirrors:
                 raise
-            self._read_box(name, chunk._replace(file=self._mirrors[chunk.file]), dtype, start, target)
-            if chunk.file not in self._damaged_files:
-                self._damaged_files.add(chunk.file)
+            self._read_box(read._replace(chunk=read.chunk._replace(file=self._mirrors[file])), memory)
+            if file not in self._damaged_files:
+                self._damaged_files.add(file)
                 logger.warning("%s It was read from the file's mirror, which is intact.", damage)
 
-    def _read_box(self, name: str, chunk: Chunk, dtype: torch.dtype, start: Shape, target: torch.Tensor) -> None:
-        box = tuple(slice(low, low + size) for low, size in zip(start, target.shape, strict=True))
+    def _read_box(self, read: BoxRead, memory: memoryview | None) -> None:
+        name, chunk, dtype, start, target, _ = read
         if chunk.payload is None:
-            tensor = self._read_foreign_tensor(name, chunk, dtype)
-            target.copy_(tensor if tensor.shape == target.shape else tensor[box])
+            tensor = self.read_foreign_tensor(name, chunk, dtype)
+            target.copy_(tensor if tensor.shape == target.shape else view_of_box(tensor, start, target.shape))
             return
-        self._expect_unless_planned(BoxRead(name, chunk, dtype, start, target))
+        self._expect_unless_planned(read)
         self._verify_frame(name, chunk, dtype)
         row_bytes = math.prod(chunk.sizes[1:]) * dtype.itemsize
         first_byte = start[0] * row_bytes if start else 0
-        if is_plain(target) and target.dtype == dtype and target.shape[1:] == chunk.sizes[1:]:
-            self._read_payload(name, chunk, dtype, first_byte, host_bytes(target))
+        if memory is not None:
+            self._read_payload(name, chunk, dtype, first_byte, memory)
             return
         if not start:
             target = target.unsqueeze(0)
@@ -127,7 +134,7 @@ class ChunkReader:
         for row in range(0, len(target), rows):
             part = slab[: len(target) - row]
             self._read_payload(name, chunk, dtype, first_byte + row * row_bytes, host_bytes(part))
-            target[row : row + rows].copy_(part[(slice(None), *box[1:])])
+            target[row : row + rows].copy_(view_of_box(part, (0, *start[1:]), (len(part), *target.shape[1:])))
 
     def scan(self, name: str, chunk: Chunk, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """Verify a chunk of a tensor, yielding its elements in flat blocks. Each block overwrites the last."""
@@ -180,7 +187,7 @@ class ChunkReader:
         """One pass through a small buffer where the archive is just the tensor's bytes in order; else a whole load."""
         self._check_length(name, chunk)
         if self._store.is_remote:  # Each of zipfile's small reads would be a request.
-            yield from _elements_of(self._read_foreign_tensor(name, chunk, dtype))
+            yield from _elements_of(self.read_foreign_tensor(name, chunk, dtype))
             return
         try:
             with zipfile.ZipFile(self._window(name, chunk)) as archive:
@@ -192,7 +199,7 @@ class ChunkReader:
                     return
         except (zipfile.BadZipFile, EOFError, ValueError, OSError, RuntimeError, OverflowError):
             raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its CRC.") from None
-        yield from _elements_of(self._read_foreign_tensor(name, chunk, dtype))
+        yield from _elements_of(self.read_foreign_tensor(name, chunk, dtype))
 
     def _plain_payload(
         self, archive: zipfile.ZipFile, name: str, chunk: Chunk, dtype: torch.dtype
@@ -207,7 +214,8 @@ class ChunkReader:
         plain = type(form) is torch.Tensor and form.layout is torch.strided and form.is_contiguous()
         return data[0] if plain and (form.shape, form.dtype) == (chunk.sizes, dtype) else None
 
-    def _read_foreign_tensor(self, name: str, chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
+    def read_foreign_tensor(self, name: str, chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
+        """A chunk that has no payload, and so can only be read whole."""
         tensor = self.read_value(name, chunk)
         if not isinstance(tensor, torch.Tensor) or (tensor.shape, tensor.dtype) != (chunk.sizes, dtype):
             raise CorruptCheckpointError(f"{self._where(name, chunk)} is not the tensor that the metadata describes.")
@@ -233,30 +241,37 @@ class ChunkReader:
 
     def _read_payload(self, name: str, chunk: Chunk, dtype: torch.dtype, start: int, view: memoryview) -> None:
         end, total = start + len(view), math.prod(chunk.sizes) * dtype.itemsize
-        for low in range(start - start % BLOCK_BYTES, end, BLOCK_BYTES):
+        position = start
+        while position < end:
+            low = position - position % BLOCK_BYTES
             high = min(low + BLOCK_BYTES, total)
-            if start <= low and high <= end:
-                self._read_block(name, chunk, low, view[low - start : high - start])
-                continue
-            # A block is verified whole, so one that is needed in part goes through a buffer.
-            if self._last_block[0] != (chunk.file, chunk.offset, low):
-                block = memoryview(bytearray(high - low))
-                self._read_block(name, chunk, low, block)
-                self._last_block = (chunk.file, chunk.offset, low), block
-            first, last = max(low, start), min(high, end)
-            view[first - start : last - start] = self._last_block[1][first - low : last - low]
+            if low == position and high <= end:
+                stop = end if end == total else end - end % BLOCK_BYTES
+                self._read_blocks(name, chunk, low, view[position - start : stop - start])
+            else:  # A block is verified whole, so one that is needed in part goes through a buffer.
+                if self._last_block[0] != (chunk.file, chunk.offset, low):
+                    block = memoryview(bytearray(high - low))
+                    self._read_blocks(name, chunk, low, block)
+                    self._last_block = (chunk.file, chunk.offset, low), block
+                stop = min(high, end)
+                view[position - start : stop - start] = self._last_block[1][position - low : stop - low]
+            position = stop
 
-    def _read_block(self, name: str, chunk: Chunk, low: int, view: memoryview) -> None:
-        self._fill(name, chunk, (chunk.payload or 0) + low, view)
-        position = low // BLOCK_BYTES * DIGEST_CHARS
-        self._verify(name, chunk, view, chunk.blocks[position : position + DIGEST_CHARS])
+    def _read_blocks(self, name: str, chunk: Chunk, low: int, view: memoryview) -> None:
+        """Fill ``view`` with whole blocks, and hash each while it is in the processor's cache."""
+        first_byte, digest = (chunk.payload or 0) + low, low // BLOCK_BYTES * DIGEST_CHARS
+        for done in range(0, len(view), BLOCK_BYTES):
+            block = view[done : done + BLOCK_BYTES]
+            self._fill(name, chunk, first_byte + done, block)
+            self._verify(name, chunk, block, chunk.blocks[digest : digest + DIGEST_CHARS])
+            digest += DIGEST_CHARS
 
     def _verify(self, name: str, chunk: Chunk, data: bytearray | memoryview, checksum: str | None) -> None:
         if chunk.checksum is not None and xxhash.xxh3_64_hexdigest(data) != checksum:
             raise CorruptCheckpointError(f"{self._where(name, chunk)} was changed: it fails its checksum.")
 
     def _check_length(self, name: str, chunk: Chunk) -> None:
-        length = self._attempt(chunk.file, lambda: self._open(chunk.file))[1]
+        _, length = self._open_files.get(chunk.file) or self._attempt(chunk.file, lambda: self._open(chunk.file))
         if not 0 <= chunk.offset <= chunk.offset + chunk.length <= length:
             raise CorruptCheckpointError(f"{self._where(name, chunk)} is cut short: the file ends at byte {length}.")
 
@@ -266,20 +281,25 @@ class ChunkReader:
         return raw
 
     def _fill(self, name: str, chunk: Chunk, start: int, view: memoryview) -> None:
-        def read() -> int:
-            try:
-                return self._open(chunk.file)[0].read_into(view, chunk.offset + start)
-            except Exception:
-                self.close()  # The next attempt needs a fresh handle, as after a stale NFS one.
-                raise
-
-        if self._attempt(chunk.file, read) != len(view):
-            raise CorruptCheckpointError(f"{self._where(name, chunk)} is cut short.")
-        self.bytes_read += len(view)
-
-    def _attempt(self, file: str, read: Callable[[], T]) -> T:
+        """It runs for every block, so a read that succeeds at once takes as few calls as can be."""
+        offset = chunk.offset + start
         try:
-            return self._store.attempt("read", file, read)
+            source, _ = self._open_files.get(chunk.file) or self._open(chunk.file)
+            count = source.read_into(view, offset)
+        except Exception as error:
+            self.close()  # The next attempt needs a fresh handle, as after a stale NFS one.
+            count = self._attempt(chunk.file, lambda: self._read_again(chunk.file, view, offset), error)
+        if count != len(view):
+            raise CorruptCheckpointError(f"{self._where(name, chunk)} is cut short.")
+        self.bytes_read += count
+
+    def _read_again(self, file: str, view: memoryview, offset: int) -> int:
+        self.close()
+        return self._open(file)[0].read_into(view, offset)
+
+    def _attempt(self, file: str, read: Callable[[], T], failure: Exception | None = None) -> T:
+        try:
+            return self._store.attempt("read", file, read, failure=failure)
         except (CorruptCheckpointError, StorageError) as error:
             if self._require_present and not isinstance(error, OutageError):
                 self._require_present()

@@ -73,7 +73,7 @@ class OptimizerKey(NamedTuple):
 
 def split_optimizer_key(name: str) -> OptimizerKey | None:
     found = _OPTIMIZER_KEY.fullmatch(name)
-    return OptimizerKey(*found.group("head", "table", "parameter", "slot")) if found else None
+    return OptimizerKey._make(found.groups()) if found else None
 
 
 def stage_prefix(name: str) -> int | None:

@@ -156,14 +156,19 @@ class CheckpointKeys:
             if name not in taken and outer_name(name) == name and (key := split_optimizer_key(name)):
                 keys[name] = key
         parent = "app" if self.prefix.startswith("app.") else ""
-        return {name: key for name, key in keys.items() if key.optimizer.rpartition(".")[0] == parent} or keys
+        by_head = {key.head: key for key in keys.values()}
+        beside_model = {head for head, key in by_head.items() if key.optimizer.rpartition(".")[0] == parent}
+        return {name: key for name, key in keys.items() if key.head in beside_model} or keys
 
     def _sort_optimizer(self, keys: Mapping[str, OptimizerKey], model_names: Collection[str]) -> None:
         known = {*model_names, *(name.removeprefix(self.prefix) for name in self.model)}
         wrapper = "model." if self.prefix.startswith(LIGHTNING_PREFIX) else ""
         numbered_groups: dict[tuple[str, str], dict[str, str]] = {}
         for name, key in keys.items():
-            key = key._replace(parameter=key.parameter.removeprefix(wrapper)).among(known)
+            if wrapper:
+                key = key._replace(parameter=key.parameter.removeprefix(wrapper))
+            if key.parameter not in known:
+                key = key.among(known)
             parameter, slot = key.parameter, key.slot[1:]
             if key.table == "state":
                 if slot in self.slots.get(parameter, ()):

@@ -18,7 +18,7 @@ from stagewise.checkpoint.format.keys import CheckpointKeys
 from stagewise.checkpoint.format.state_dict import nest
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
 from stagewise.checkpoint.load.exclusion import Exclusion
-from stagewise.checkpoint.load.matching import Match, judge
+from stagewise.checkpoint.load.matching import Match, Verdict, judge
 from stagewise.checkpoint.load.planner import MatchedTensorsPlanner
 from stagewise.checkpoint.load.reader import SelectedTensorsReader
 from stagewise.checkpoint.load.renaming import Rename, renamed
@@ -108,9 +108,7 @@ def load(
             stored = stack.enter_context(StoredCheckpoint(path))
             restore = _Restore(stored, model, optimizer, layout, Exclusion(exclude), rename)
             match = restore.match(require_optimizer)
-        matches = collectives.gather(match)
-        verdict = collectives.on_coordinator("matching names", lambda: judge(restore.stored_keys, matches, strict))
-        shares_reads = collectives.size > 1 and collectives.max(stored.store.is_remote)
+        verdict, shares_reads = _decide_together(collectives, restore.stored_keys, match, strict)
         deferred: list[BoxRead] | None = [] if shares_reads else None
         with collectives.all_or_none("reading"):
             extra, per_rank = restore.read(collectives, deferred)
@@ -138,6 +136,19 @@ def load(
         seconds=time.monotonic() - started,
         **verdict._asdict(),
     )
+
+
+def _decide_together(
+    collectives: Collectives, stored_keys: CheckpointKeys, match: Match, strict: bool
+) -> tuple[Verdict, bool]:
+    """The coordinator's verdict on all ranks' matches, and whether the ranks share their reads out."""
+    matches = collectives.gather(match)
+    decision: Any = None
+    with collectives.coordinator_decides("matching names"):
+        if collectives.is_coordinator:
+            shares_reads = collectives.size > 1 and any(each.is_remote for each in matches)
+            decision = judge(stored_keys, matches, strict), shares_reads
+    return collectives.broadcast(decision)
 
 
 class _Restore:
@@ -181,6 +192,7 @@ class _Restore:
         excluded = {name for name in stored_keys.model if exclude.covers(name.removeprefix(stored_keys.prefix))}
         return Match(
             save_id=self.stored_keys.stored.contents.save_id,
+            is_remote=self.stored_keys.stored.store.is_remote,
             missing=model.missing + ([Role.OPTIMIZER.value] if lacks_optimizer else []),
             mismatched=model.mismatched | optimizer.mismatched,
             fresh=optimizer.fresh,

@@ -16,6 +16,7 @@ class Match(NamedTuple):
     """How the checkpoint fits one rank."""
 
     save_id: str
+    is_remote: bool
     missing: list[str]
     mismatched: dict[str, str]
     fresh: list[str]

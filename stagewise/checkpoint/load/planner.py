@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 
 from stagewise.checkpoint.format.index import Box, Shape
 from stagewise.checkpoint.format.state_dict import flatten
+from stagewise.checkpoint.format.tensor_bytes import view_of_box
 from stagewise.checkpoint.state.shards import shards_of
 
 
@@ -55,7 +56,7 @@ class MatchedTensorsPlanner(DefaultLoadPlanner):
         start, sizes = box
         in_shard, in_chunk = _relative(start, offsets), _relative(start, chunk.offsets)
         if sizes != shard.shape:
-            shard = shard[tuple(slice(low, low + size) for low, size in zip(in_shard, sizes, strict=True))]
+            shard = view_of_box(shard, in_shard, sizes)
         self._views.append(shard)
         destination = MetadataIndex(source.fqn, None, len(self._views) - 1)
         return ReadItem(LoadItemType.TENSOR, destination, in_shard, source, in_chunk, torch.Size(sizes))

@@ -3,7 +3,6 @@
 import dataclasses
 import io
 import logging
-import os
 from collections.abc import Collection
 from typing import Any
 
@@ -16,14 +15,14 @@ from stagewise.checkpoint.format import dcp_metadata
 from stagewise.checkpoint.format.box_read import BoxRead
 from stagewise.checkpoint.format.index import Chunk
 from stagewise.checkpoint.format.stored_checkpoint import StoredCheckpoint
-from stagewise.checkpoint.storage import PathLike, Store, open_store
+from stagewise.checkpoint.storage import PathLike, Store, StoreByCheckpointId, open_store
 from stagewise.errors import ConfigError, StagewiseError
 from stagewise.names import printable
 
 logger = logging.getLogger("stagewise")
 
 
-class VerifiedStorageReader(StorageReader):
+class VerifiedStorageReader(StoreByCheckpointId, StorageReader):
     """A reader for ``dcp.load``, with any planner, in place of ``FileSystemReader``.
 
     It opens only a committed checkpoint, and checks each block against its checksum, or against the archive's CRC if
@@ -38,14 +37,6 @@ class VerifiedStorageReader(StorageReader):
 
     def __init__(self, path: PathLike | Store) -> None:
         self._store = open_store(path)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return isinstance(checkpoint_id, str | os.PathLike)
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        if checkpoint_id:
-            self._store = open_store(checkpoint_id)
 
     def read_metadata(self) -> Metadata:  # With **kwargs, DCP would look for a rank's own.
         try:
@@ -72,8 +63,7 @@ class VerifiedStorageReader(StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        reads = [(self._chunk(item), item) for item in plan.items]
-        reads.sort(key=lambda read: (read[0].file, read[0].offset))  # Each file from front to back.
+        reads = self._in_file_order(plan)
         with self._stored.chunks as chunks, torch.no_grad():
             chunks.expect(self._outline(chunk, item) for chunk, item in reads)
             for chunk, item in reads:
@@ -85,14 +75,13 @@ class VerifiedStorageReader(StorageReader):
                 if target.numel():
                     # We write to its memory, unseen by autograd and by whatever else watches for changes.
                     torch.autograd.graph.increment_version(target)
-                    self._read(read)
+                    chunks.read_box(*read[:5])
                 planner.commit_tensor(item, target)
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
+        return _done()
 
-    def _read(self, read: BoxRead) -> None:
-        self._stored.chunks.read_box(*read[:5])
+    def _in_file_order(self, plan: LoadPlan) -> list[tuple[Chunk, ReadItem]]:
+        reads = [(self._chunk(item), item) for item in plan.items]
+        return sorted(reads, key=lambda read: (read[0].file, read[0].offset))
 
     def _outline(self, chunk: Chunk, item: ReadItem, target: torch.Tensor | None = None) -> BoxRead:
         """With no ``target``, it only says which bytes are read: a planner may allocate each tensor when asked."""
@@ -134,8 +123,23 @@ class SelectedTensorsReader(VerifiedStorageReader):
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
 
-    def _read(self, read: BoxRead) -> None:
-        if self._deferred is None:
-            super()._read(read)
-        else:
-            self._deferred.append(read)
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """Its planner's tensors exist already and need no commit, so all reads can be listed before the first."""
+        reads = []
+        for chunk, item in self._in_file_order(plan):
+            target = planner.resolve_tensor(item).detach()
+            if target.numel():
+                reads.append(self._outline(chunk, item, target))
+        torch.autograd.graph.increment_version([read.target for read in reads])
+        if self._deferred is not None:
+            self._deferred += reads
+            return _done()
+        with self._stored.chunks as chunks, torch.no_grad():
+            chunks.read_boxes(reads)
+        return _done()
+
+
+def _done() -> Future[None]:
+    done: Future[None] = Future()
+    done.set_result(None)
+    return done

@@ -72,6 +72,7 @@ class OptimizerRestore:
         self._tied = tied
         self._keeps_settings = keeps_settings
         self._values: dict[object, Any] = {}
+        self._setting_entries: dict[tuple[str, ...], dict[str, dict[object, str]]] = {}
         self._groups: list[tuple[Optimizer, dict[str, Any], list[tuple[torch.Tensor, str]]]] = []
         self._states: list[tuple[Optimizer, torch.Tensor, dict[str, Any]]] = []
         self._new_settings: list[tuple[Optimizer, dict[str, Any], dict[str, Any]]] = []
@@ -194,20 +195,35 @@ class OptimizerRestore:
         return True
 
     def _saved_settings(self, sources: list[str]) -> dict[str, list[Any]]:
+        """Each setting's distinct values. A group is asked for twice: to match it, and to restore it."""
+        members = tuple(filter(None, sources))
+        if members not in self._setting_entries:
+            self._setting_entries[members] = self._distinct_settings(members)
+        saved = {}
+        for key, names in self._setting_entries[members].items():
+            saved[key] = [self._read(name) for name in names.values()]
+        return saved
+
+    def _distinct_settings(self, sources: Sequence[str]) -> dict[str, dict[object, str]]:
+        """For each setting, one entry for each place where a value of it is stored."""
         places: dict[str, dict[object, str]] = {}
         for source in sources:
             for key, name in self._stored_keys.settings.get(source, {}).items():
                 if key == OPTIMIZER_WIDE or not (self._keeps_settings or key in _NOT_RESTORED):
-                    places.setdefault(key, {})[self._stored_keys.entries[name].chunks] = name
-        return {key: [self._read(name) for name in names.values()] for key, names in places.items()}
+                    places.setdefault(key, {})[self._place_of(name)] = name
+        return places
 
     def _read(self, name: str) -> Any:
         """Equal values share their bytes, so each is read once for all parameters."""
-        chunks = self._stored_keys.entries[name].chunks
-        if chunks not in self._values:
-            self._values[chunks] = self._stored_keys.stored.read(name)
-        value = self._values[chunks]
+        place = self._place_of(name)
+        if place not in self._values:
+            self._values[place] = self._stored_keys.stored.read(name)
+        value = self._values[place]
         return value if is_simple(value) else copy.deepcopy(value)
+
+    def _place_of(self, name: str) -> object:
+        entry = self._stored_keys.entries[name]
+        return entry.chunks if entry.dtype else entry.chunks[0]  # A value has one chunk, which is quicker to compare.
 
 
 def _placed_like(parameter: torch.Tensor, local: torch.Tensor) -> torch.Tensor:

@@ -169,8 +169,9 @@ class _LocalSource(Source):
         self._descriptor = descriptor
 
     def read_into(self, view: memoryview, offset: int) -> int:
-        done = 0
-        while done < len(view) and (count := os.preadv(self._descriptor, [view[done:]], offset + done)):
+        done = count = os.preadv(self._descriptor, [view], offset)
+        while count and done < len(view):
+            count = os.preadv(self._descriptor, [view[done:]], offset + done)
             done += count
         return done
 

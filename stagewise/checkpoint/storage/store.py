@@ -171,25 +171,38 @@ class Store(ABC):
     def abort_uploads(self) -> None:  # noqa: B027
         """Free what dead processes had begun to write here, if the store keeps that out of sight."""
 
-    def attempt(self, verb: str, name: str, action: Callable[[], T], delays: tuple[float, ...] | None = None) -> T:
-        """Run ``action``, again after a pause if it fails in a way that may pass."""
+    def attempt(
+        self,
+        verb: str,
+        name: str,
+        action: Callable[[], T],
+        delays: tuple[float, ...] | None = None,
+        failure: Exception | None = None,
+    ) -> T:
+        """Run ``action``, again after a pause if it fails in a way that may pass.
+
+        ``failure`` is the error of a first attempt that the caller has made itself.
+        """
         backoff = self.backoff() if delays is None else Backoff(delays)
         while True:
+            if failure is not None:
+                self._pause_or_raise(verb, name, failure, backoff)
             try:
                 return action()
-            except StagewiseError:
-                raise
             except Exception as error:
-                if not self._is_io_error(error):
-                    raise
-                what = f"cannot {verb} {self}{'/' if name else ''}{name}: {self._describe(error)}."
-                cause = None if self._secrets else error  # A traceback would print the driver's own words.
-                if remedy := self._remedy(error):
-                    raise StorageError(f"{what} {remedy}") from cause
-                if (pause := backoff.next_pause()) is None:
-                    raise self._gave_up(f"{what} Check the storage and launch again.") from cause
-                logger.warning("%s Trying again in %.1f s.", what, pause)
-                time.sleep(pause)
+                failure = error
+
+    def _pause_or_raise(self, verb: str, name: str, error: Exception, backoff: Backoff) -> None:
+        if isinstance(error, StagewiseError) or not self._is_io_error(error):
+            raise error
+        what = f"cannot {verb} {self}{'/' if name else ''}{name}: {self._describe(error)}."
+        cause = None if self._secrets else error  # A traceback would print the driver's own words.
+        if remedy := self._remedy(error):
+            raise StorageError(f"{what} {remedy}") from cause
+        if (pause := backoff.next_pause()) is None:
+            raise self._gave_up(f"{what} Check the storage and launch again.") from cause
+        logger.warning("%s Trying again in %.1f s.", what, pause)
+        time.sleep(pause)
 
     def backoff(self) -> Backoff:
         return Backoff([pause * self._patience for pause in RETRY_DELAYS])

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 from collections import Counter
 
 import pytest
@@ -12,10 +13,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from stagewise import CorruptCheckpointError, StorageError, load, open_checkpoint, save
+from stagewise.checkpoint.format.index import BLOCK_BYTES
 from stagewise.checkpoint.load import shared_reads
 from stagewise.checkpoint.run.step_folders import RunFolder
 from stagewise.checkpoint.storage import open_store, store
-from stagewise.checkpoint.storage.s3 import _Upload, part_bytes
+from stagewise.checkpoint.storage.s3 import BoundedS3, _Upload, part_bytes
 from stagewise.tools.inspect import inspect_run
 from tests.integration.faults.jobs import assert_all_raised, before, die
 from tests.s3 import BUCKET, environment_set, with_environment
@@ -39,6 +41,10 @@ def open_uploads(s3):
 
 def is_part(request):
     return "partNumber" in request.path
+
+
+def is_completion(request):
+    return request.method == "POST" and "uploadId" in request.path
 
 
 def is_data_read(request):
@@ -107,9 +113,34 @@ def test_bursts_of_throttling_cost_only_the_parts_that_they_hit(s3, proxy, monke
     assert sum(map(is_part, proxy.requests)) == 8 and Run([0], WIDTH).resume(s3.url) == (1, 1)
 
 
+def test_nor_does_one_that_hits_the_request_which_completes_the_file(s3, proxy, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    faults = [503]
+    proxy.fault = lambda request: faults.pop() if faults and is_completion(request) else None
+    Run([0], WIDTH).save_steps(s3.url, 1)
+    assert not faults and sum(map(is_part, proxy.requests)) == 4 and Run([0], WIDTH).resume(s3.url) == (1, 1)
+
+
 def test_a_store_that_is_not_amazons_is_sent_no_crc_headers(s3, proxy):
     Run().save_steps(s3.url, 1)
     assert proxy.requests and not any(request.has_crc for request in proxy.requests)
+
+
+@pytest.mark.parametrize(
+    ("profile", "expected"),
+    [
+        ("endpoint_url = http://127.0.0.1:1", "when_required"),
+        ("services = own\n[services own]\ns3 =\n  endpoint_url = http://127.0.0.1:1", "when_required"),
+        ("endpoint_url = http://127.0.0.1:1\nrequest_checksum_calculation = when_supported", None),
+        ("region = us-east-1", None),
+    ],
+)
+def test_nor_is_one_that_a_profile_names(tmp_path, profile, expected):
+    """The client is only configured, and sends nothing."""
+    (tmp_path / "config").write_text(f"[default]\n{profile}\n")
+    files = {"AWS_CONFIG_FILE": str(tmp_path / "config"), "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+    with environment_set(files):
+        assert BoundedS3.configured().config_kwargs.get("request_checksum_calculation") == expected
 
 
 def test_parts_that_share_a_slow_link_are_given_the_time_for_all_of_them(s3, proxy, monkeypatch):
@@ -168,42 +199,50 @@ def test_setting_a_step_aside_is_one_small_write_and_a_later_save_moves_it(s3, p
     assert Run().resume(s3.url, 2, read_only=True) == (2, 20)
 
 
+INDEX_AND_FRAME_BYTES = 16 << 10
+"""Each rank reads the index for itself, and the archive's bytes around each tensor."""
+
 PLACEMENTS = {
     "4 replicas": [Replicate(), Replicate()],
     "2 replicas of 2 row shards": [Replicate(), Shard(0)],
     "2 replicas of 2 column shards": [Replicate(), Shard(1)],
     "4 row shards": [Shard(0), Shard(0)],
+    "4 column shards": [Shard(1), Shard(1)],
     "rows and columns": [Shard(0), Shard(1)],
 }
 
 
-def weights(seed):
+def weights(seed, scale=1):
+    """Only the rows of `b` straddle the blocks that checksums cover."""
     torch.manual_seed(seed)
-    shapes = {"a": (2048, 1024), "b": (1536, 1023), "c": (7, 5, 3), "d": (3072, 2048)}
+    shapes = {"a": (2048, 1024), "b": (1536 * scale, 1023), "c": (7, 5, 3), "d": (1024 * scale, 2048)}
     model = nn.ParameterDict({name: torch.randn(shape) for name, shape in shapes.items()})
     model.register_buffer("count", torch.tensor(seed))
     return model
 
 
-def load_sharded(url, placements, dtype=torch.float32):
-    model, mesh = weights(1).to(dtype), init_device_mesh("cpu", (2, 2))
+def load_sharded(url, placements, dtype=torch.float32, scale=1):
+    model, mesh = weights(1, scale).to(dtype), init_device_mesh("cpu", (2, 2))
     for name, weight in model.items():
         model[name] = nn.Parameter(distribute_tensor(weight.data, mesh, placements))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shared_reads, "_MESSAGE_BYTES", 2 << 20)
         load(url, model=model)
-    for name, weight in weights(0).items():
+    for name, weight in weights(0, scale).items():
         assert torch.equal(model[name].full_tensor(), weight.to(dtype))
     assert model.count == 0
 
 
 @pytest.mark.parametrize("placements", PLACEMENTS.values(), ids=PLACEMENTS)
-def test_the_ranks_together_fetch_a_checkpoint_once(ranks, s3, proxy, placements):
-    save(s3.url, model=weights(0))
+@pytest.mark.parametrize("scale", [1, pytest.param(3, marks=pytest.mark.nightly)])
+def test_the_ranks_fetch_a_checkpoint_once_and_one_block_more_for_each_cut(ranks, s3, proxy, placements, scale):
+    """Four ranks cut `b` in three places, whatever its size. Both sides of a cut verify the block that it lies in."""
+    save(s3.url, model=weights(0, scale))
     size = sum(len(s3.read(file)) for file in s3.files())
     proxy.forget()
-    ranks(4).run(with_environment, proxy.environment(s3.environment), load_sharded, s3.url, placements)
-    assert 0.99 * size < proxy.bytes_fetched() <= 1.1 * size
+    call = load_sharded, s3.url, placements, torch.float32, scale
+    ranks(4).run(with_environment, proxy.environment(s3.environment), *call)
+    assert 0.99 * size < proxy.bytes_fetched() <= size + 3 * BLOCK_BYTES + 4 * INDEX_AND_FRAME_BYTES
 
 
 def test_so_they_do_one_of_stock_dcp_into_another_dtype(ranks, s3, proxy):

@@ -77,9 +77,9 @@ class IndexReader:
     def chunk(self, file: str, name: str, box: Box) -> Chunk:
         if file not in self._footers:
             self._footers[file] = self._read_footer_or_mirror(file)
-        if (name, box) not in self._footers[file]:
+        if (chunk := self._footers[file].get((name, box))) is None:
             raise CorruptCheckpointError(printable(f"{self._store}/{file} does not list its shard of {name}."))
-        return self._footers[file][name, box]
+        return chunk
 
     def listing(self, file: str) -> tuple[list[str], list[Chunk], Part]:
         """The names and chunks in a data file, in order, and where its footer lies."""
@@ -108,15 +108,16 @@ class IndexReader:
         self._page_parts = [Part(*part) for part in table["pages"]]
         require_whole_numbers([number for part in self._page_parts for number in part[:2]])
         self.stored_as: dict[str, str] = dict(table["stored_as"])
-        roles = {role.value: role for role in Role}
+        roles, all_numbers = {role.value: role for role in Role}, []
         for name, (role, dtype, shape, path, *numbers) in table["keys"].items():
-            require_whole_numbers((*shape, *numbers))
+            all_numbers += shape + numbers
             count, box_page, box_list, file_page, file_list = numbers
             if dtype is None and count != 1:
                 raise ValueError("a value must have one chunk")
             stored_as = self.stored_as.get(name, name)
             chunks = _Chunks(self, stored_as, count, (box_page, box_list), (file_page, file_list))
             contents.entries[name] = Entry(roles[role], dtype and DTYPES[dtype], tuple(shape), chunks, tuple(path))
+        require_whole_numbers(all_numbers)
 
     def _list(self, place: _ListPlace) -> list[Any]:
         return self._page(place[0])[place[1]]
@@ -142,14 +143,15 @@ class IndexReader:
             return footer
 
     def _read_footer(self, file: str, copy: str) -> _Footer:
-        footer = {}
+        footer, numbers = {}, []
         with self._reading(copy):
             rows = self._parse(copy, self._footer_parts[file])
             for name, offsets, sizes, offset, length, checksum, payload, blocks in rows:
-                require_whole_numbers((offset, length, payload or 0))
+                numbers += offset, length, payload or 0
                 box = tuple(offsets), tuple(sizes)
                 chunk = Chunk(*box, file, offset, length, str(checksum), payload, str(blocks))
                 footer[self.stored_as.get(name, name), box] = chunk
+            require_whole_numbers(numbers)
         return footer
 
     def _parse(self, file: str, part: Part) -> Any:
