@@ -33,7 +33,7 @@ class Job:
         self._cluster, self._position = cluster, 0
         options = ("--parsable", f"--nodes={len(NODES)}", "--time=60", f"--output={folder}/job-%j.log")
         flags = (*FLAGS, "--job.dump_folder", folder / "run", "--training.steps", steps)
-        self.id = cluster.run("sbatch", *options, "scripts/train.slurm", *flags, cwd=ROOT, variables=VARIABLES)
+        self.id = cluster.run("sbatch", *options, "scripts/train.slurm", *flags, variables=VARIABLES)
         self._log = folder / f"job-{self.id}.log"
 
     def next_step_in_log(self, pattern: str) -> int:
@@ -150,6 +150,7 @@ def main() -> None:
         parser.error(f"cannot find {', '.join(missing)}. Install slurmctld, slurmd, slurm-client, munge and iproute2.")
     if os.geteuid():
         parser.error("only root can create the nodes' namespaces. Run it with sudo.")
+    os.chdir(ROOT)  # The script is submitted from the checkout.
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder:
         try:
             run_cases(Path(folder))
