@@ -25,8 +25,8 @@ from torchtitan.stagewise.data.files.records import (
     DEFAULT_COLUMN,
     Document,
     document_in,
-    document_of,
-    without_nested_nulls,
+    document_of_arrow,
+    without_nulls,
 )
 
 Section = Literal["training", "validation"]
@@ -126,7 +126,7 @@ def _from_disk(location: str, options: ReadOptions) -> Corpus:
     folder = Path(location).expanduser().absolute()
     if (folder / "state.json").is_file() and (arrow_files := sorted(folder.glob("*.arrow"))):
         load = partial(_opened, location, lambda: _datasets().load_from_disk(str(folder)))
-        extract = partial(_from_arrow, options.column)
+        extract = partial(document_of_arrow, options.column)
         return Corpus(location, partial(_stamps, arrow_files, options), load, extract, streamed=False)
     files = find_files(location)
 
@@ -145,10 +145,6 @@ def _rows(files: list[Path], options: ReadOptions) -> Iterator[tuple[int, dict[s
 
 def _as_read(row: dict[str, Any], place: str) -> Document:
     return row["text"]
-
-
-def _from_arrow(column: str, row: dict[str, Any], place: str) -> Document:
-    return document_of(without_nested_nulls(row), column, place)
 
 
 def _stamps(files: list[Path], options: ReadOptions) -> object:
@@ -172,7 +168,7 @@ def _from_hub(name: str, default_split: str, column: str, revisions: Mapping[str
         )
 
     version = [repository, subset, split, column, *([revision] if revision else [])]
-    extract = partial(_from_arrow, column)
+    extract = partial(document_of_arrow, column)
     return Corpus(name, lambda: version, partial(_opened, name, load), extract, streamed=True, caches_chats=True)
 
 
@@ -200,8 +196,8 @@ def _from_loader(name: str, entry: DatasetConfig, path: str) -> Corpus:
     def extract(row: dict[str, Any], place: str) -> Document:
         result = entry.sample_processor(row)
         if isinstance(result, dict):
-            return _from_arrow(DEFAULT_COLUMN, result, place)
-        return document_in(without_nested_nulls({"result": result})["result"], {}, "sample_processor(row)", place)
+            return document_of_arrow(DEFAULT_COLUMN, result, place)
+        return document_in(without_nulls(result), {}, "sample_processor(row)", place)
 
     return Corpus(name, version, lambda: dataset, extract, streamed=isinstance(dataset, datasets.IterableDataset))
 

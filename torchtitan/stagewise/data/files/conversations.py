@@ -9,7 +9,6 @@ from typing import Any
 
 from stagewise.errors import ConfigError
 from stagewise.names import printable, suggest
-from torchtitan.stagewise.data.files.text_column import as_text
 
 Message = dict[str, Any]
 
@@ -52,6 +51,24 @@ class Conversation:
         """With letters and their accents joined."""
         messages, options = _map_texts([self.messages, self.options], lambda text: unicodedata.normalize("NFC", text))
         return replace(self, messages=messages, options=options)
+
+
+def as_text(value: object, column: str, place: str) -> str:
+    """Refuse numbers and lists, whose spelling as text would be a guess."""
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise ConfigError(
+            f"{place}: {column!r} holds {printable(repr(value)[:60])}, which is not text. "
+            "Mend it, or name another column with --training.text_column."
+        )
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ConfigError(
+            f"{place}: {column!r} holds half of a character ({value[error.start]!a}). Mend or remove it."
+        ) from None
+    return value
 
 
 def from_messages(value: object, settings: dict[str, Any], place: str) -> Conversation | None:

@@ -9,8 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from stagewise.errors import ConfigError
-from torchtitan.stagewise.data.files.records import columns_to_read, content_columns
-from torchtitan.stagewise.data.files.text_column import missing_column
+from torchtitan.stagewise.data.files.records import columns_to_read, content_columns, missing_column
 
 logger = logging.getLogger("stagewise.data")
 

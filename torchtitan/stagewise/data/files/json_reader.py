@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ _NOT_SPACE = re.compile(r"\S")
 
 def read_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
     """Yield each record with its place. Both forms go by the name ``.json``."""
-    window = _Window(path, encoding)
-    if window.peek() == "[":
-        yield from _listed_records(window, path)
-        return
-    window.close()
+    with closing(read_lines(path, encoding, longest=_PIECE_CHARACTERS)) as pieces:
+        window = _Window(path, pieces)
+        if window.peek() == "[":
+            yield from _listed_records(window, path)
+            return
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line.strip():
             try:
@@ -46,8 +47,8 @@ def _listed_records(window: "_Window", path: Path) -> Iterator[tuple[str, Any]]:
 class _Window:
     """The part of a file that is being parsed. A list of records is often a single line, of any length."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        self._path, self._pieces = path, read_lines(path, encoding, longest=_PIECE_CHARACTERS)
+    def __init__(self, path: Path, pieces: Iterator[str]) -> None:
+        self._path, self._pieces = path, pieces
         self._text, self._offset = "", 0
         self.line = 1
 
@@ -75,9 +76,6 @@ class _Window:
             else:
                 self._move_to(end)
                 return value
-
-    def close(self) -> None:
-        self._pieces.close()
 
     def _move_to(self, offset: int) -> None:
         self.line += self._text.count("\n", self._offset, offset)

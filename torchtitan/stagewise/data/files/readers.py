@@ -8,6 +8,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
@@ -22,7 +23,7 @@ from torchtitan.stagewise.data.files.records import (
     columns_to_read,
     content_columns,
     document_of,
-    without_nested_nulls,
+    document_of_arrow,
 )
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
@@ -75,16 +76,9 @@ def _refuse_records(path: Path, options: ReadOptions) -> None:
     cells = _BARE_DELIMITER.split(first[:LONGEST_HEADER].strip())
     if len(cells) > 1 and content_columns((cell.strip('"') for cell in cells), options.column):
         raise ConfigError(f"{path} starts with the header of a table. Rename it to end in .csv or .tsv.")
-    record = _json_or_none(first)
-    if isinstance(record, dict) and content_columns(record, options.column):
-        raise ConfigError(f"{path} starts with a JSON record. Rename it to end in .jsonl.")
-
-
-def _json_or_none(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(first), dict) and content_columns(record, options.column):
+            raise ConfigError(f"{path} starts with a JSON record. Rename it to end in .jsonl.")
 
 
 def _read_json(path: Path, options: ReadOptions) -> Iterator[Document]:
@@ -109,7 +103,7 @@ def _read_parquet(path: Path, options: ReadOptions) -> Iterator[Document]:
             columns = list(columns_to_read(file.schema_arrow.names, options.column, str(path)).values())
             batches = file.iter_batches(batch_size=_rows_per_batch(file.metadata), columns=columns, use_threads=False)
             for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                yield document_of(without_nested_nulls(row), options.column, f"{path}, row {number}")
+                yield document_of_arrow(options.column, row, f"{path}, row {number}")
     except (pyarrow.ArrowException, OSError) as error:
         raise ConfigError(f"{path} is not a whole, uncompressed Parquet file: {error}") from error
 

@@ -3,8 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torchtitan.stagewise.data.files.conversations import SETTINGS_COLUMNS, Conversation, from_messages, from_pair
-from torchtitan.stagewise.data.files.text_column import as_text, find_column, missing_column, same_name
+from stagewise.errors import ConfigError
+from torchtitan.stagewise.data.files.conversations import (
+    SETTINGS_COLUMNS,
+    Conversation,
+    as_text,
+    from_messages,
+    from_pair,
+)
 
 Document = str | Conversation
 """That of a blank record is the empty string."""
@@ -16,9 +22,9 @@ _CHAT_COLUMNS = (("messages",), ("conversations",), ("conversation",), ("prompt"
 
 def content_columns(names: Iterable[str], column: str) -> tuple[str, ...]:
     """Which columns hold the document, if any: ``column`` or, unless the user has named another, those of a chat."""
-    names = list(names)
+    present = set(map(_folded, names))
     for wanted in ((column,), *(_CHAT_COLUMNS if column == DEFAULT_COLUMN else ())):
-        if all(any(same_name(name, each) for name in names) for each in wanted):
+        if present.issuperset(map(_folded, wanted)):
             return wanted
     return ()
 
@@ -28,8 +34,29 @@ def columns_to_read(names: list[str], column: str, place: str) -> dict[str, str]
     wanted = content_columns(names, column)
     if not wanted:
         raise missing_column(names, column, place)
-    settings = [each for each in SETTINGS_COLUMNS if any(same_name(name, each) for name in names)]
-    return {each: find_column(names, each, place) for each in (*wanted, *settings)}
+    spellings = {}
+    for usual in (*wanted, *SETTINGS_COLUMNS):
+        alike = [name for name in names if _folded(name) == _folded(usual)]
+        matches = [name for name in alike if name == usual] or alike
+        if len(matches) > 1:
+            raise ConfigError(f"{place} has {len(matches)} columns named {usual!r}. Rename all but one.")
+        if matches:
+            spellings[usual] = matches[0]
+    return spellings
+
+
+def _folded(name: str) -> str:
+    """Column names may differ in letter case and in the spaces around them."""
+    return name.strip().casefold()
+
+
+def missing_column(names: list[str], wanted: str, place: str) -> ConfigError:
+    listed = ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if len(names) > 12 else "")
+    return ConfigError(
+        f"{place} has no column {wanted!r}; it has {listed or 'none'}. "
+        "Name the one that holds the text with --training.text_column. A chat needs 'messages' or 'conversations', "
+        "or both 'prompt' and 'completion'."
+    )
 
 
 def document_of(record: dict[str, Any], column: str, place: str) -> Document:
@@ -52,14 +79,14 @@ def document_in(value: object, settings: dict[str, Any], column: str, place: str
     return as_text(value, column, place)
 
 
-def without_nested_nulls(row: dict[str, Any]) -> dict[str, Any]:
+def document_of_arrow(column: str, row: dict[str, Any], place: str) -> Document:
+    return document_of({name: without_nulls(value) for name, value in row.items()}, column, place)
+
+
+def without_nulls(value: Any) -> Any:
     """Arrow gives each object the fields of all others in its column, so one tool would get another's arguments."""
-    return {name: _without_nulls(value) for name, value in row.items()}
-
-
-def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [without_nulls(item) for item in value]
     return value
