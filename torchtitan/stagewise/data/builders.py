@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -15,7 +14,7 @@ from torchtitan.stagewise.data.chat.cached_chats import CachedChats
 from torchtitan.stagewise.data.chat.isolation import isolation_check, obstacle_to_packing
 from torchtitan.stagewise.data.chat.packing import Packing
 from torchtitan.stagewise.data.chat.streamed_chats import StreamedChats
-from torchtitan.stagewise.data.child_process import run_in_child
+from torchtitan.stagewise.data.child_process import once_per_launch, run_in_child
 from torchtitan.stagewise.data.corpus import Corpus
 from torchtitan.stagewise.data.disk_cache import CacheEntry, cache_root, digest
 from torchtitan.stagewise.data.loader import BatchReader, TrainingLoader, ValidationLoader
@@ -30,9 +29,6 @@ from torchtitan.stagewise.data.tokenizer.loading import build_tokenizer, locate_
 from torchtitan.stagewise.data.tokenizer.transformers_tokenizer import settings_fingerprint
 
 logger = logging.getLogger("stagewise.data")
-
-# Ranks inherit this variable, forked or not, and so do not ask a remote source again what their launcher has asked.
-_CHECKED_SOURCES = "_STAGEWISE_CHECKED_SOURCES"
 
 
 class SectionData:
@@ -186,10 +182,7 @@ def _prepare(job_config: JobConfig, section: Section, tokenizer: Tokenizer) -> N
         data.open()  # Refuses what does not fit this seq_len.
         return
     request = digest(section, repr(settings), repr(job_config.training), tokenizer.fingerprint, reading.state())
-    checked = os.environ.get(_CHECKED_SOURCES, "").split()
-    if request not in checked:
-        run_in_child(partial(_read_one_sample, data), purpose)
-        os.environ[_CHECKED_SOURCES] = " ".join([*checked, request])
+    once_per_launch(request, partial(_read_one_sample, data), purpose)
 
 
 def _read_one_sample(data: SectionData) -> None:

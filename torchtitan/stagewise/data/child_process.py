@@ -21,6 +21,7 @@ import torch.distributed as dist
 from stagewise.errors import ConfigError, StagewiseError
 
 _REFUSED = 2
+_RESULTS = "_STAGEWISE_LAUNCH_RESULTS"
 
 
 def run_in_child(work: Callable[[], object], purpose: str) -> Any:
@@ -53,6 +54,15 @@ def run_in_child(work: Callable[[], object], purpose: str) -> Any:
     if status:
         raise StagewiseError(f"Could not {purpose}:\n{message}")
     return json.loads(message)
+
+
+def once_per_launch(key: str, work: Callable[[], object], purpose: str) -> Any:
+    """As ``run_in_child``. Ranks inherit the result, forked or not, and so do not ask a remote source again."""
+    results = json.loads(os.environ.get(_RESULTS) or "{}")
+    if key not in results:
+        results[key] = run_in_child(work, purpose)
+        os.environ[_RESULTS] = json.dumps(results)
+    return results[key]
 
 
 def _exit_with_parent(lifeline: int) -> NoReturn:

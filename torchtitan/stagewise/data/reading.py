@@ -1,7 +1,6 @@
 """What a run settles at its start about how its data is read, and keeps through every resume."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -9,14 +8,11 @@ from typing import Any
 from stagewise import StagewiseError, open_checkpoint
 from torchtitan.stagewise.config.schema import JobConfig, run_folder
 from torchtitan.stagewise.data import hub
-from torchtitan.stagewise.data.child_process import run_in_child
+from torchtitan.stagewise.data.child_process import once_per_launch
 from torchtitan.stagewise.data.disk_cache import cache_root, digest
 from torchtitan.stagewise.data.sources import hub_repositories
 
 STATE_VERSION = 2
-
-# Ranks inherit this variable, forked or not, and so read what their launcher has prepared.
-_SETTLED = "_STAGEWISE_READING"
 
 
 @dataclass(frozen=True)
@@ -47,11 +43,7 @@ def reading_for(job_config: JobConfig) -> Reading:
     if not repositories:
         return Reading()
     job = digest(repositories, job_config.job.dump_folder, job_config.checkpoint.folder)
-    settled = json.loads(os.environ.get(_SETTLED) or "{}")
-    if job not in settled:
-        settled[job] = run_in_child(partial(_settle, job_config, repositories), f"look up {repositories[0]}")
-        os.environ[_SETTLED] = json.dumps(settled)
-    return Reading(**settled[job])
+    return Reading(**once_per_launch(job, partial(_settle, job_config, repositories), f"look up {repositories[0]}"))
 
 
 def _settle(job_config: JobConfig, repositories: list[str]) -> dict[str, Any]:

@@ -21,8 +21,7 @@ def isolated(cache_home, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache_home / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setenv("_STAGEWISE_CHECKED_SOURCES", "")
-    monkeypatch.setenv("_STAGEWISE_READING", "")
+    monkeypatch.setenv("_STAGEWISE_LAUNCH_RESULTS", "")
     monkeypatch.chdir(tmp_path)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from stagewise import ConfigError
 from tests.unit.trainer.data.jobs import job, sentences, take, windows_of, word_tokenizer, write_shards, write_tiktoken
-from torchtitan.stagewise.data import Tokenizer, build_dataloader, builders, hub, prepare_data
+from torchtitan.stagewise.data import Tokenizer, build_dataloader, builders, child_process, hub, prepare_data
 
 
 def test_after_preparing_no_rank_tokenizes_or_forks_whatever_its_seq_len(tokenizer, monkeypatch):
@@ -17,6 +17,7 @@ def test_after_preparing_no_rank_tokenizes_or_forks_whatever_its_seq_len(tokeniz
     prepare_data(job("data"), 2048)
     monkeypatch.delattr(Tokenizer, "encode_documents")
     monkeypatch.delattr(builders, "run_in_child")
+    monkeypatch.delattr(child_process, "run_in_child")
     config = job("data", shuffle=False, seq_len=9)
     prepare_data(config, 2048)
     assert take(build_dataloader(1, 0, tokenizer, config), 1) == windows_of(texts, tokenizer, seq_len=9)[:2]
