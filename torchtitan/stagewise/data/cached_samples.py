@@ -1,6 +1,6 @@
 """A corpus that was tokenized into a flat file, where any sample is one read away."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from torchtitan.stagewise.data.corpus import Corpus
-from torchtitan.stagewise.data.samples import TEXT, Position, RankShare, Rounds, Sample, text_sample
+from torchtitan.stagewise.data.samples import Position, RankShare, Rounds, Sample, Samples, text_sample
 from torchtitan.stagewise.data.shuffling import Order
 
 
-class IndexedSamples(ABC):
+class IndexedSamples(Samples):
     """The position is a count of samples, and a rank reads only its own."""
 
-    name: str
     per_epoch: int
 
     @abstractmethod
@@ -41,8 +40,6 @@ class IndexedSamples(ABC):
 
 
 class CachedText(IndexedSamples):
-    form, summary, preview = TEXT, "", ""
-
     def __init__(self, corpus: Corpus, tokenized: Path, facts: dict[str, Any], seq_len: int) -> None:
         tokens = np.memmap(tokenized / "tokens.bin", facts["dtype"], mode="r")
         self.name, self.seq_len, self.fingerprint = corpus.name, seq_len, facts["text"]

@@ -1,8 +1,9 @@
 """What a loader needs from cached and from streamed data alike: samples in one global sequence."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,7 @@ class Position:
 Rounds = Generator[tuple[list[Sample], Position], None, None]
 
 
-class Samples(Protocol):
+class Samples(ABC):
     """An endless sequence of samples. Of text, the tokens left over in an epoch are dropped."""
 
     name: str
@@ -69,18 +70,21 @@ class Samples(Protocol):
     fingerprint: str
     """Follows the text: not its path, its file format or the tokenizer."""
 
-    form: str
+    form: str = TEXT
     """``TEXT``, or what follows the chat template and whether conversations are packed."""
 
-    summary: str
-    preview: str
+    summary: str = ""
+    preview: str = ""
     """With ``summary``, what the start of a job shows of conversations. Both are empty for text."""
 
+    @abstractmethod
     def read(self, start: Position, share: RankShare) -> Rounds:
         """For each round, yield this rank's samples and the position after the whole round."""
 
+    @abstractmethod
     def seek(self, order: Order, samples: int) -> Position:
         """The position after so many samples."""
 
+    @abstractmethod
     def carry_over(self, saved: Position) -> tuple[Position, str]:
         """The nearest thing to a position saved with another tokenizer, form or ``seq_len``, and what that means."""

@@ -5,7 +5,7 @@ and keeps its own share: that is the price of a position that all ranks agree on
 """
 
 import logging
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, count, islice
@@ -16,7 +16,15 @@ import numpy as np
 from torchtitan.stagewise.data.corpus import Corpus, content_of, in_blocks
 from torchtitan.stagewise.data.disk_cache import digest
 from torchtitan.stagewise.data.files.records import Document
-from torchtitan.stagewise.data.samples import TEXT, Position, RankShare, Rounds, Sample, changed_data, text_sample
+from torchtitan.stagewise.data.samples import (
+    Position,
+    RankShare,
+    Rounds,
+    Sample,
+    Samples,
+    changed_data,
+    text_sample,
+)
 from torchtitan.stagewise.data.shuffling import Order
 from torchtitan.stagewise.data.tokenizer.backends import Tokenizer
 
@@ -47,7 +55,7 @@ Taken = tuple[Sample, int, Cursor]
 """A sample, its epoch, and the cursor after it."""
 
 
-class Stream(ABC):
+class Stream(Samples):
     """A resume opens one shard, passes over its rows up to the block, and tokenizes from there."""
 
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer, seq_len: int) -> None:
@@ -73,7 +81,7 @@ class Stream(ABC):
         _, epoch, cursor = next(islice(self._samples(start), samples - 1, None))
         return Position(order, samples, epoch, asdict(cursor))
 
-    def _back_to_block_start(self, saved: Position) -> tuple[Position, str]:
+    def carry_over(self, saved: Position) -> tuple[Position, str]:
         restarted = replace(saved, cursor=saved.cursor | {"tokens_used": 0})
         return restarted, f"The stream goes back to the start of its block, at most {_BLOCK_ROWS:,} documents."
 
@@ -96,12 +104,10 @@ def _digest_of(block: list[Document]) -> str:
 
 
 class StreamedText(Stream):
-    form, summary, preview = TEXT, "", ""
-
     def carry_over(self, saved: Position) -> tuple[Position, str]:
         if saved.cursor["tokenizer"] == self._tokenizer.fingerprint:
             return saved, "The stream goes on at the next token."
-        return self._back_to_block_start(saved)
+        return super().carry_over(saved)
 
     def _samples(self, start: Position) -> Iterator[Taken]:
         size, cursor = self.seq_len + 1, Cursor(**start.cursor)

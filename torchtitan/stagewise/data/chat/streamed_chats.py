@@ -33,9 +33,6 @@ class StreamedChats(Stream):
         )
         self.summary, self.preview = f"{self.name} begins with {summary}", self._encoder.preview(chats[0])
 
-    def carry_over(self, saved: Position) -> tuple[Position, str]:
-        return self._back_to_block_start(saved)
-
     def _samples(self, start: Position) -> Iterator[Taken]:
         cursor = Cursor(**start.cursor)
         for epoch in count(start.epoch):

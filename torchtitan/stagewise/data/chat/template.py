@@ -33,6 +33,8 @@ class ChatTemplate:
         self._special = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._eos_token = eos_token or ""
         self._answer_header, self._end_of_turn = self._probe()
+        self.ending = self._end_of_turn or self._eos_token
+        """The token that makes the model stop."""
 
     def is_rendered(self, prompt: str) -> bool:
         """Whether a prompt has been through the template already."""
@@ -40,11 +42,6 @@ class ChatTemplate:
 
     def has_ending(self, text: str) -> bool:
         return text.rstrip().endswith(tuple(filter(None, (self._end_of_turn, self._eos_token))))
-
-    @property
-    def ending(self) -> str:
-        """The token that makes the model stop."""
-        return self._end_of_turn or self._eos_token
 
     def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """The conversation's text, and the characters of it that are trained."""

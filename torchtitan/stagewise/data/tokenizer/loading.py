@@ -40,13 +40,24 @@ def build_tokenizer(job_config: JobConfig) -> Tokenizer:
     grown = with_added_tokens(tokenizer.files, tokenizer.fingerprint, model.added_tokens, cache)
     if not grown.is_whole():
         run_in_child(grown.fill, "add model.added_tokens to the tokenizer")
-    return _open(_files_in(grown.folder))
+    return open_tokenizer(str(grown.folder))
 
 
 def open_tokenizer(location: str) -> Tokenizer:
     """The tokenizer at a path, or of a model on the Hub."""
     path = locate_assets(location)
-    return _open(_files_in(path) if path.is_dir() else _with_companions(path))
+    vocabulary = _vocabulary_in(path) if path.is_dir() else path
+    beside = [vocabulary.with_name(n) for n in _COMPANIONS if n != "merges.txt" or vocabulary.name == "vocab.json"]
+    try:
+        kind, description = _recognize(vocabulary)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the tokenizer {vocabulary}: {error.strerror}.") from error
+    try:
+        return kind([vocabulary, *(file for file in beside if file.is_file() and file != vocabulary)])
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise ConfigError(
+            f"{vocabulary} starts like {description}, but is not a whole one: {error}. {_ADVICE}"
+        ) from error
 
 
 def locate_assets(location: str) -> Path:
@@ -79,34 +90,14 @@ def _wanted_files(held: Collection[str]) -> list[str]:
     return settings + [name for name in _VOCABULARIES if name in held][:1]
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _vocabulary_in(folder: Path) -> Path:
     for name in _VOCABULARIES:
         if (folder / name).is_file():
-            return _with_companions(folder / name)
+            return folder / name
     if len(models := list(folder.glob("*.model"))) == 1:
-        return _with_companions(models[0])
+        return models[0]
     held = summarize_names(file.name for file in folder.iterdir()) or "nothing"
     raise ConfigError(f"{folder} holds no tokenizer.json or tokenizer.model; it holds {held}. {_ADVICE}")
-
-
-def _with_companions(vocabulary: Path) -> list[Path]:
-    beside = (
-        vocabulary.with_name(name) for name in _COMPANIONS if name != "merges.txt" or vocabulary.name == "vocab.json"
-    )
-    return [vocabulary, *(file for file in beside if file.is_file() and file != vocabulary)]
-
-
-def _open(files: list[Path]) -> Tokenizer:
-    try:
-        kind, description = _recognize(files[0])
-    except OSError as error:
-        raise ConfigError(f"Cannot read the tokenizer {files[0]}: {error.strerror}.") from error
-    try:
-        return kind(files)
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise ConfigError(
-            f"{files[0]} starts like {description}, but is not a whole one: {error}. {_ADVICE}"
-        ) from error
 
 
 def _recognize(file: Path) -> tuple[Callable[[list[Path]], Tokenizer], str]:
