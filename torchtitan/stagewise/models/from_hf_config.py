@@ -40,16 +40,19 @@ def model_from_config(config: ModelConfig) -> tuple[str, BaseModelArgs]:
         )
     config = ModelConfig(config.where, _DEFAULTS[family] | config.values)
     _check_features(config, family)
-    sizes, head = (
-        _sizes(config),
-        config.count("head_dim", max(1, config.count("hidden_size") // config.count("num_attention_heads"))),
-    )
-    if family in ("llama", "mistral"):
-        if head * sizes["n_heads"] != sizes["dim"]:
-            raise _cannot(config, f"heads of size {head}, not hidden_size / num_attention_heads")
-        return "llama3", LlamaArgs(rope_scaling_args=_rope_scaling(config), **sizes)
-    if _rope_type(config) != "default":
-        raise _cannot(config, f"{_rope_type(config)} RoPE scaling")
+    sizes = _sizes(config)
+    head = config.count("head_dim", max(1, sizes["dim"] // sizes["n_heads"]))
+    is_llama, rope = family in ("llama", "mistral"), _rope(config)
+    if is_llama and head * sizes["n_heads"] != sizes["dim"]:
+        raise _cannot(config, f"heads of size {head}, not hidden_size / num_attention_heads")
+    rope_type, scaling = rope.text("rope_type", rope.text("type", "default")), RoPEScalingArgs(scaling_factor=1.0)
+    if is_llama and rope_type == "llama3":
+        factor, low, high = (rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+        scaling = RoPEScalingArgs(factor, low, high, rope.count("original_max_position_embeddings"))
+    elif rope_type != "default":
+        raise _cannot(config, f"{rope_type} RoPE scaling")
+    if is_llama:
+        return "llama3", LlamaArgs(rope_scaling_args=scaling, **sizes)
     return "qwen3", Qwen3ModelArgs(head_dim=head, **sizes, **(_experts(config) if family == "qwen3_moe" else {}))
 
 
@@ -81,7 +84,7 @@ def hf_config(args: BaseModelArgs, shapes: Mapping[str, tuple[int, ...] | None])
         "rope_scaling": None,
     }
     if isinstance(args, LlamaArgs):
-        return _named("Llama", "llama") | config | _llama3_rope(args)
+        return _named("Llama", "llama") | config | {"rope_scaling": _hf_rope_scaling(args.rope_scaling_args)}
     moe = args.moe_args
     if not args.qk_norm:
         return None
@@ -149,32 +152,16 @@ def _rope(config: ModelConfig) -> ModelConfig:
     return config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
 
 
-def _rope_type(config: ModelConfig) -> str:
-    return _rope(config).text("rope_type", _rope(config).text("type", "default"))
-
-
-def _rope_scaling(config: ModelConfig) -> RoPEScalingArgs:
-    if _rope_type(config) == "default":
-        return RoPEScalingArgs(scaling_factor=1.0)
-    if _rope_type(config) != "llama3":
-        raise _cannot(config, f"{_rope_type(config)} RoPE scaling")
-    rope = _rope(config)
-    factor, low, high = (rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
-    return RoPEScalingArgs(factor, low, high, rope.count("original_max_position_embeddings"))
-
-
-def _llama3_rope(args: LlamaArgs) -> dict[str, Any]:
-    scaling = args.rope_scaling_args
+def _hf_rope_scaling(scaling: RoPEScalingArgs) -> dict[str, Any] | None:
     if scaling.scaling_factor == 1:
-        return {}
-    rope = {
+        return None
+    return {
         "rope_type": "llama3",
         "factor": float(scaling.scaling_factor),
         "low_freq_factor": float(scaling.low_freq_factor),
         "high_freq_factor": float(scaling.high_freq_factor),
         "original_max_position_embeddings": scaling.original_max_position_embeddings,
     }
-    return {"rope_scaling": rope}
 
 
 def _experts(config: ModelConfig) -> dict[str, Any]:

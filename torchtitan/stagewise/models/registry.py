@@ -40,7 +40,14 @@ def resolve_model(config: JobConfig) -> tuple[TrainSpec, BaseModelArgs]:
             import_module(module)
         except ImportError as error:
             raise ConfigError(f"experimental.custom_import = {module!r} cannot be imported: {error}.") from None
-    spec, model_args = (_resolve_pretrained if config.model.flavor.lower() == PRETRAINED else _resolve_flavor)(config)
+    settings = config.model
+    settings.name = _choose("model.name", settings.name, _model_names())
+    spec = _spec(settings.name)
+    settings.flavor = _choose("model.flavor", settings.flavor, [*spec.model_args, PRETRAINED])
+    if settings.flavor in spec.model_args:
+        model_args = copy.deepcopy(spec.model_args[settings.flavor])
+    else:
+        spec, model_args = _resolve_pretrained(config, spec)
     if config.lora.rank and not (isinstance(model_args, TransformersArgs) and model_args.adapter):
         raise ConfigError(
             f"lora.rank needs a model of transformers, and {config.model.name} {config.model.flavor} is torchtitan's. "
@@ -84,19 +91,8 @@ def _model_names() -> list[str]:
     return sorted({"llama2", TRANSFORMERS, *_supported_models, *train_spec._extra_train_specs} - _UNSUPPORTED)
 
 
-def _resolve_flavor(config: JobConfig) -> tuple[TrainSpec, BaseModelArgs]:
-    config.model.name = _choose("model.name", config.model.name, _model_names())
-    spec = _spec(config.model.name)
-    config.model.flavor = _choose("model.flavor", config.model.flavor, [*spec.model_args, PRETRAINED])
-    return spec, copy.deepcopy(spec.model_args[config.model.flavor])
-
-
-def _resolve_pretrained(config: JobConfig) -> tuple[TrainSpec, BaseModelArgs]:
+def _resolve_pretrained(config: JobConfig, spec: TrainSpec) -> tuple[TrainSpec, BaseModelArgs]:
     settings = config.model
-    settings.name, settings.flavor = _choose("model.name", settings.name, _model_names()), PRETRAINED
-    spec = _spec(settings.name)
-    if PRETRAINED in spec.model_args:
-        return spec, copy.deepcopy(spec.model_args[PRETRAINED])
     if not settings.hf_assets_path:
         raise ConfigError(f"model.flavor = {PRETRAINED!r} needs model.hf_assets_path: a model's name or folder.")
     if spec.model_cls is build_causal_lm:
