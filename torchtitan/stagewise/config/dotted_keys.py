@@ -24,10 +24,6 @@ class Keys:
         self.types = {key: kind for key, kind, _ in leaves}
         self.defaults = {key: default for key, _, default in leaves}
 
-    def build(self, values: Mapping[str, Any]) -> JobConfig:
-        """Make a config from a value for every key."""
-        return _build(self.schema, values)
-
 
 def custom_keys(module: Setting) -> Keys:
     """Our keys, merged with those of the ``JobConfig`` in a user's module."""
@@ -45,11 +41,6 @@ def custom_keys(module: Setting) -> Keys:
         if merged.defaults.get(key) == default:
             merged.defaults[key] = ours[key]
     return merged
-
-
-def sections_of(keys: Collection[str]) -> set[str]:
-    """Every table that holds keys, at any depth."""
-    return {key[:position] for key in keys for position, char in enumerate(key) if char == "."}
 
 
 def nearest_key(wrong: str, known: Collection[str]) -> str | None:
@@ -93,12 +84,13 @@ def _leaves(cls: Any, section: Any, prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + field.name, field.type, value
 
 
-def _build(cls: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+def build(cls: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+    """Make a config from a value for every key."""
     arguments = {}
     for field in fields(cls):
         key = prefix + field.name
         if field.init:
-            arguments[field.name] = _build(field.type, values, f"{key}.") if is_dataclass(field.type) else values[key]
+            arguments[field.name] = build(field.type, values, f"{key}.") if is_dataclass(field.type) else values[key]
     return cls(**arguments)
 
 

@@ -10,7 +10,7 @@ from torchtitan.config import ConfigManager
 
 from stagewise.names import printable
 from torchtitan.stagewise.config.conflict_checks import combination_problems, idle_settings, overruled_settings
-from torchtitan.stagewise.config.dotted_keys import Keys, custom_keys
+from torchtitan.stagewise.config.dotted_keys import Keys, build, custom_keys
 from torchtitan.stagewise.config.flags import Flag, flag_settings, split_flags
 from torchtitan.stagewise.config.legacy_keys import PP_DEGREE
 from torchtitan.stagewise.config.merging import Translation, accepted_types, translate, values_of
@@ -95,7 +95,7 @@ def _world_size() -> int | None:
 
 def _build(keys: Keys, values: Mapping[str, Any], name: str) -> JobConfig:
     try:
-        return keys.build(values)
+        return build(keys.schema, values)
     except (AssertionError, ValueError) as error:  # A custom section checks itself in `__post_init__`.
         raise Problem((), str(error)).error({}, name) from error
 

@@ -12,7 +12,7 @@ from charset_normalizer.utils import identify_sig_or_bom
 
 from stagewise.errors import ConfigError
 from stagewise.names import printable, suggest
-from torchtitan.stagewise.config.dotted_keys import list_keys_near, nearest_key, sections_of
+from torchtitan.stagewise.config.dotted_keys import list_keys_near, nearest_key
 from torchtitan.stagewise.config.settings import Setting, Source
 from torchtitan.stagewise.config.type_conversion import CURLY_QUOTES
 
@@ -55,7 +55,7 @@ def read_tables(path: str) -> dict[str, Any]:
 
 def file_settings(path: str, tables: Mapping[str, Any], known: Collection[str]) -> Iterator[Setting]:
     """One setting for each key of the file, its value still as written."""
-    sections = sections_of(known)
+    sections = {key[:position] for key in known for position, char in enumerate(key) if char == "."}
 
     def walk(table: Mapping[str, Any], prefix: str) -> Iterator[Setting]:
         for name, value in table.items():
