@@ -28,7 +28,7 @@ def test_the_built_in_tokenizer_fits_the_debug_model_and_has_learnt_english(toke
 def test_the_built_in_tokenizer_is_trained_silently_and_always_the_same(tokenizer, cache_home, capfd):
     again = build_tokenizer(job(cache_folder="other"))
     assert tokenizer.files[0].is_relative_to(cache_home / "stagewise")
-    assert again.files[0].is_relative_to("other")
+    assert again.files[0].is_relative_to(Path("other").absolute())
     assert again.files[0].read_bytes() == tokenizer.files[0].read_bytes()
     assert capfd.readouterr() == ("", "")
 
