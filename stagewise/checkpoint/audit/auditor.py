@@ -1,7 +1,6 @@
 """The audit as a collective: each rank reports, the coordinator checks, and the plan is kept for the next save."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from stagewise.checkpoint.audit import checks
 from stagewise.checkpoint.audit.holders import HolderIndex
@@ -14,25 +13,15 @@ from stagewise.names import printable
 from stagewise.pipeline.layout import Layout
 
 
-@dataclass(frozen=True)
-class _Accepted:
-    infos: list[ShardInfo]
-    layout: Layout | None
-    assignment: Assignment
-
-
 def audit_shards(infos: Sequence[Sequence[ShardInfo]], layout: Layout | None) -> WritePlan:
     """Check ownership and completeness, and plan the save."""
     index = HolderIndex(infos, layout.ties if layout else ())
-    finding = (
-        (layout and checks.check_ownership(index, layout))
-        or checks.check_optimizer_names(index)
-        or checks.check_uniformity(index)
-        or checks.check_nesting(index)
-        or checks.check_completeness(index, layout)
-    )
-    if finding:
-        raise finding
+    if layout:
+        checks.check_ownership(index, layout)
+    checks.check_optimizer_names(index)
+    checks.check_uniformity(index)
+    checks.check_nesting(index)
+    checks.check_completeness(index, layout)
     return WritePlan(index)
 
 
@@ -60,19 +49,18 @@ class Auditor:
 
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
-        self._accepted: _Accepted | None = None
+        self._passed: tuple[list[ShardInfo], Layout | None] | None = None
+        self._assignment = Assignment()
         self.plan: WritePlan | None = None
         """The plan in force, on the coordinator."""
 
     def check_names(self, shards: Sequence[LocalShard], layout: Layout | None) -> Assignment:
         """Check ownership and completeness, unless no rank's names or shapes changed since they last passed."""
-        collectives, accepted = self._collectives, self._accepted
-        infos = [shard.info for shard in shards]
-        unchanged = accepted is not None and (accepted.infos, accepted.layout) == (infos, layout)
-        if not collectives.max(not unchanged) and accepted:
-            return accepted.assignment
+        collectives, infos = self._collectives, [shard.info for shard in shards]
+        if not collectives.max(self._passed != (infos, layout)):
+            return self._assignment
 
-        self._accepted = self.plan = None
+        self._passed = self.plan = None
         reports = collectives.gather((infos, layout.stages if layout else None))
         with collectives.coordinator_decides("the audit"):
             if others := [rank for rank, (_, stages) in enumerate(reports) if stages != reports[0][1]]:
@@ -81,9 +69,9 @@ class Auditor:
                 )
             if collectives.is_coordinator:
                 self.plan = audit_shards([own for own, _ in reports], layout)
-        assignment = collectives.scatter(self.plan.assignments if self.plan else [])
-        self._accepted = _Accepted(infos, layout, assignment)
-        return assignment
+        self._assignment = collectives.scatter(self.plan.assignments if self.plan else [])
+        self._passed = infos, layout
+        return self._assignment
 
 
 def check_agreement(

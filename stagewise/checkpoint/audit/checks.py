@@ -1,4 +1,4 @@
-"""Ownership and completeness: the checks that need only names and shapes. Each returns its finding, or ``None``."""
+"""Ownership and completeness: the checks that need only names and shapes. Each raises what it finds."""
 
 from collections.abc import Collection, Iterable
 
@@ -14,42 +14,35 @@ RENUMBERED = "This usually means that a stage renumbered its layers: split with 
 OWN_NAME = "Give each value a name of its own."
 
 
-def check_uniformity(index: HolderIndex) -> KeyCollisionError | None:
+def check_uniformity(index: HolderIndex) -> None:
     """One name has one shape, dtype and role."""
-    names = [name for name, key in index.keys.items() if not key.uniform]
-    if not names:
-        return None
-    in_model = all(index.info(copy).kind in MODEL_KINDS for copy in index.keys[names[0]].copies)
-    remedy = RENUMBERED if in_model else OWN_NAME
-    return collision(index, names, "values of different shape, dtype or role", remedy)
+    if names := [name for name, key in index.keys.items() if not key.uniform]:
+        in_model = all(index.info(copy).kind in MODEL_KINDS for copy in index.keys[names[0]].copies)
+        raise collision(index, names, "values of different shape, dtype or role", RENUMBERED if in_model else OWN_NAME)
 
 
-def check_nesting(index: HolderIndex) -> KeyCollisionError | None:
+def check_nesting(index: HolderIndex) -> None:
     """No name is both a value and a dict of other values: only one of them could come back."""
     firsts = [key.first for key in index.keys.values()]
     levels = {info.path[:end] for info in firsts for end in range(1, len(info.path))}
     if any(info.kind is Kind.OPTIMIZER for info in firsts):
         levels.add((Role.OPTIMIZER.value,))
-    names = [info.name for info in firsts if (info.path or (info.name,)) in levels]
-    if not names:
-        return None
-    return KeyCollisionError(
-        f"{summarize_names(names)} would be both one value and a dict of other values in the checkpoint. {OWN_NAME}"
-    )
+    if names := [info.name for info in firsts if (info.path or (info.name,)) in levels]:
+        raise KeyCollisionError(
+            f"{summarize_names(names)} would be both one value and a dict of other values in the checkpoint. {OWN_NAME}"
+        )
 
 
-def check_optimizer_names(index: HolderIndex) -> IncompleteCheckpointError | None:
+def check_optimizer_names(index: HolderIndex) -> None:
     """Each optimizer entry belongs to a parameter of the model."""
-    unnamed = {h.first.parameter for h in index.keys.values() if h.first.parameter.startswith(UNNAMED)}
-    if not unnamed:
-        return None
-    return IncompleteCheckpointError(
-        f"the optimizer has {len(unnamed)} or more parameters that the model does not, so their state has no name. "
-        "Pass every module that it trains, and build it after splitting, sharding and materialize()."
-    )
+    if unnamed := {h.first.parameter for h in index.keys.values() if h.first.parameter.startswith(UNNAMED)}:
+        raise IncompleteCheckpointError(
+            f"the optimizer has {len(unnamed)} or more parameters that the model does not, so their state has no name. "
+            "Pass every module that it trains, and build it after splitting, sharding and materialize()."
+        )
 
 
-def check_ownership(index: HolderIndex, layout: Layout) -> KeyCollisionError | None:
+def check_ownership(index: HolderIndex, layout: Layout) -> None:
     """Each name belongs to one stage. This holds even where the colliding values happen to agree."""
     owners = {name: stage.index for name in layout.shapes if (stage := layout.owner(name))}
     stages_of = {held: frozenset(owners[n] for n in held if n in owners) for held in set(index.model_names.values())}
@@ -70,10 +63,11 @@ def check_ownership(index: HolderIndex, layout: Layout) -> KeyCollisionError | N
         in_place_of_another_stage = gaps and len(ranks) > replicas
         if twice_on_one_rank or on_unlike_parts or in_place_of_another_stage:
             names.append(name)
-    return collision(index, names, "tensors of different stages", RENUMBERED) if names else None
+    if names:
+        raise collision(index, names, "tensors of different stages", RENUMBERED)
 
 
-def check_completeness(index: HolderIndex, layout: Layout | None) -> IncompleteCheckpointError | None:
+def check_completeness(index: HolderIndex, layout: Layout | None) -> None:
     """The ranks together hold the unsplit model, and all of each tensor."""
     problems = list(_differences_from_model(index, layout)) if layout else []
     if torn := torn_names(index):
@@ -83,11 +77,8 @@ def check_completeness(index: HolderIndex, layout: Layout | None) -> IncompleteC
         )
     if not index.keys:
         problems.append("no rank holds anything to save. Pass a model that has parameters or buffers.")
-    return (
-        IncompleteCheckpointError("the checkpoint would not be whole: " + "\n  Also, ".join(problems))
-        if problems
-        else None
-    )
+    if problems:
+        raise IncompleteCheckpointError("the checkpoint would not be whole: " + "\n  Also, ".join(problems))
 
 
 def torn_names(index: HolderIndex) -> list[str]:

@@ -84,9 +84,11 @@ class AuditedSavePlanner(DefaultSavePlanner):
         infos: list[list[ShardInfo]] = [plan.planner_data.ours for plan in all_plans]
         self._audit = WritePlan(HolderIndex(infos))
         plans = [dataclasses.replace(plan, planner_data=plan.planner_data.theirs) for plan in all_plans]
-        self._finding = _check_forms(self._audit.index)
-        if self._finding:  # DCP may not even be able to plan it; finish_plan refuses it.
-            plans, metadata = [SavePlan([]) for _ in plans], Metadata({})
+        try:
+            self._finding = None
+            _check_forms(self._audit.index)
+        except KeyCollisionError as finding:  # DCP may not even be able to plan it; finish_plan refuses it.
+            self._finding, plans, metadata = finding, [SavePlan([]) for _ in plans], Metadata({})
         else:
             plans, metadata = super().create_global_plan(plans)
         channel = f"stagewise/{uuid.uuid4().hex}"
@@ -142,13 +144,12 @@ def _kind(name: str, value: Any) -> Kind:
     return Kind.PARAMETER if role is Role.MODEL else Kind(role)
 
 
-def _check_forms(index: HolderIndex) -> KeyCollisionError | None:
+def _check_forms(index: HolderIndex) -> None:
     """DCP tells shards apart by their offsets alone, so it would drop one that overlaps another's start."""
-    if finding := check_uniformity(index):
-        return finding
+    check_uniformity(index)
     shards = {name: [box for box in index.keys[name].shards if all(box[1])] for name in torn_names(index)}
-    names = [name for name, boxes in shards.items() if len({offsets for offsets, _ in boxes}) < len(boxes)]
-    return collision(index, names, "tensors that are sharded differently", RENUMBERED) if names else None
+    if names := [name for name, boxes in shards.items() if len({offsets for offsets, _ in boxes}) < len(boxes)]:
+        raise collision(index, names, "tensors that are sharded differently", RENUMBERED)
 
 
 class _CollectivesOverStore(Collectives):
