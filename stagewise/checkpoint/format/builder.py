@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stagewise.checkpoint.format import commit
+from stagewise.checkpoint.format import commit, values
 from stagewise.checkpoint.format.data_file import DataFile, data_file_name
 from stagewise.checkpoint.format.index import Contents, Entry, Role, Shape
 from stagewise.checkpoint.format.key_patterns import guess_role
@@ -33,7 +33,8 @@ class Builder:
         if is_dense(value):
             self.add_shard(name, value, (0,) * value.ndim, tuple(value.shape), role, path)
         else:
-            chunk = self._store.attempt("write", "", lambda: self._file.add_value(name, value), delays=())
+            raw = values.encode(name, value)
+            chunk = self._store.attempt("write", "", lambda: self._file.add_archive(raw), delays=())
             self.contents.entries[name] = Entry(role, None, (), (chunk,), path)
 
     def add_shard(

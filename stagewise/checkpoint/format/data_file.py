@@ -3,13 +3,11 @@
 import io
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
 
 import torch
 import xxhash
 
 from stagewise._torch import is_pending_collective
-from stagewise.checkpoint.format import values
 from stagewise.checkpoint.format.index import BLOCK_BYTES, Chunk, Shape
 from stagewise.checkpoint.format.index_parts import Part
 from stagewise.checkpoint.format.sharded_index.footer import encode_footer
@@ -46,9 +44,7 @@ class DataFile:
         sizes = tuple(tensor.shape)
         has_parts = hasattr(tensor, "__tensor_flatten__") and not is_pending_collective(tensor)
         if not is_dense(tensor) or has_parts:  # Its elements are not all that it is.
-            stream = io.BytesIO()
-            torch.save(tensor.detach().cpu(), stream)
-            return self._append(stream.getvalue())._replace(offsets=offsets, sizes=sizes)
+            return self.add_pickled_tensor(tensor.detach().cpu(), offsets)
         head, tail, checksum = _frame(tensor.dtype, sizes)
         self._sink.write(head)
         digests = []
@@ -58,9 +54,6 @@ class DataFile:
         self._sink.write(tail)
         length = len(head) + tensor.numel() * tensor.element_size() + len(tail)
         return Chunk(offsets, sizes, self._name, self._advance(length), length, checksum, len(head), "".join(digests))
-
-    def add_value(self, name: str, value: Any) -> Chunk:
-        return self.add_archive(values.encode(name, value))
 
     def add_pickled_tensor(self, tensor: torch.Tensor, offsets: Shape) -> Chunk:
         """A tensor subclass as stock DCP stores it, for a planner that has not taken it apart."""

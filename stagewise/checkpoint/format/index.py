@@ -2,9 +2,8 @@
 
 import math
 import re
-from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
@@ -62,39 +61,6 @@ class Chunk(NamedTuple):
     """xxh3 of each block of the payload, end to end."""
 
 
-class LazyChunks(Sequence[Chunk]):
-    """The chunks of one name, where looking at one may read its file's footer and find that damaged."""
-
-    __slots__ = ()
-
-    @property
-    @abstractmethod
-    def boxes(self) -> Sequence[Box]: ...
-
-    @property
-    @abstractmethod
-    def files(self) -> Sequence[str]: ...
-
-    @abstractmethod
-    def chunk_at(self, position: int) -> Chunk: ...
-
-    def __getitem__(self, position: Any) -> Any:
-        if isinstance(position, slice):
-            return tuple(map(self.chunk_at, range(len(self))[position]))
-        return self.chunk_at(position)
-
-    def __iter__(self) -> Iterator[Chunk]:
-        return map(self.chunk_at, range(len(self)))
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Sequence) or len(self) != len(other):
-            return False
-        return self is other or all(ours == theirs for ours, theirs in zip(self, other, strict=True))
-
-    def __hash__(self) -> int:
-        return hash(self.chunk_at(0)) if self else 0
-
-
 class Entry(NamedTuple):
     """One name. Tied names are entries with the same chunks."""
 
@@ -103,21 +69,22 @@ class Entry(NamedTuple):
     """``None`` for a value that is no tensor."""
     shape: Shape
     chunks: Sequence[Chunk]
+    """In format 2 they are ``LazyChunks``, which know their boxes and files without reading a footer."""
     path: tuple[str | int, ...] = ()
     """The name's place in a nested state dict, where the name and role do not imply it."""
 
     @property
     def boxes(self) -> Sequence[Box]:
         """Each chunk's box, with no footer read. Entries that are sharded alike may return the same object."""
-        return self.chunks.boxes if isinstance(self.chunks, LazyChunks) else [chunk[:2] for chunk in self.chunks]
+        return self.chunks.boxes if hasattr(self.chunks, "boxes") else [chunk[:2] for chunk in self.chunks]
 
     def box(self, position: int) -> Box:
-        return self.chunks.boxes[position] if isinstance(self.chunks, LazyChunks) else self.chunks[position][:2]
+        return self.chunks.boxes[position] if hasattr(self.chunks, "boxes") else self.chunks[position][:2]
 
     @property
     def files(self) -> Sequence[str]:
         """Each chunk's file, with no footer read."""
-        return self.chunks.files if isinstance(self.chunks, LazyChunks) else [chunk.file for chunk in self.chunks]
+        return self.chunks.files if hasattr(self.chunks, "files") else [chunk.file for chunk in self.chunks]
 
     @property
     def nbytes(self) -> int:

@@ -14,7 +14,6 @@ from stagewise.checkpoint.format.index import (
     Chunk,
     Contents,
     Entry,
-    LazyChunks,
     Role,
     check_file_names,
     require_whole_numbers,
@@ -115,7 +114,7 @@ class IndexReader:
             if dtype is None and count != 1:
                 raise ValueError("a value must have one chunk")
             stored_as = self.stored_as.get(name, name)
-            chunks = _Chunks(self, stored_as, count, (box_page, box_list), (file_page, file_list))
+            chunks = LazyChunks(self, stored_as, count, (box_page, box_list), (file_page, file_list))
             contents.entries[name] = Entry(roles[role], dtype and DTYPES[dtype], tuple(shape), chunks, tuple(path))
         require_whole_numbers(all_numbers)
 
@@ -184,7 +183,9 @@ class IndexReader:
             raise
 
 
-class _Chunks(LazyChunks):
+class LazyChunks(Sequence[Chunk]):
+    """The chunks of one name, where looking at one may read its file's footer and find that damaged."""
+
     __slots__ = ("_boxes", "_count", "_files", "_name", "_reader")
 
     def __init__(self, reader: IndexReader, name: str, count: int, boxes: _ListPlace, files: _ListPlace) -> None:
@@ -201,5 +202,15 @@ class _Chunks(LazyChunks):
     def files(self) -> Sequence[str]:
         return self._reader.files(self._files, self._count)
 
-    def chunk_at(self, position: int) -> Chunk:
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return tuple(self[each] for each in range(len(self))[position])
         return self._reader.chunk(self.files[position], self._name, self.boxes[position])
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Sequence) or len(self) != len(other):
+            return False
+        return self is other or all(ours == theirs for ours, theirs in zip(self, other, strict=True))
+
+    def __hash__(self) -> int:
+        return hash(self[0]) if self else 0
