@@ -1,8 +1,7 @@
 """``stagewise export``: a checkpoint as a Hugging Face model or one ``torch.save`` file."""
 
 import re
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,11 +12,7 @@ from stagewise.cli.terminal import AsJson, errors_as_one_line, print_json, progr
 from stagewise.errors import ConfigError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-
-
-class Format(StrEnum):
-    HF = "hf"
-    TORCH = "torch"
+Format = Literal["hf", "torch"]
 
 
 def export(
@@ -46,7 +41,7 @@ def export(
       stagewise export outputs/checkpoint/step-100 weights.pt
     """
     with errors_as_one_line(as_json), progress_bar("Exporting") as progress:
-        if form is Format.TORCH or (form is None and out.endswith(tools.TORCH_SUFFIXES)):
+        if form == "torch" or (form is None and out.endswith(tools.TORCH_SUFFIXES)):
             if merge or config or tokenizer or shard_size:
                 raise ConfigError("--merge, --config, --tokenizer and --shard-size are for Hugging Face's format only.")
             roles = list(tools.Role) if all_state else [tools.Role.MODEL]

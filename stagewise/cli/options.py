@@ -1,7 +1,6 @@
 """The arguments that several commands take."""
 
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -11,12 +10,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class Precision(StrEnum):
-    FLOAT32 = "float32"
-    BFLOAT16 = "bfloat16"
-    FLOAT16 = "float16"
-
-
+Precision = Literal["float32", "bfloat16", "float16"]
 CheckpointOrRun = Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint, or a run's folder of steps.")]
 
 

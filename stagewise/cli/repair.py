@@ -2,8 +2,7 @@
 
 import dataclasses
 import sys
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -22,9 +21,7 @@ if TYPE_CHECKING:
     from stagewise.tools.repair.saved_stages import RepairInput
 
 
-class Placement(StrEnum):
-    LOOP = "loop"
-    V = "v"
+Placement = Literal["loop", "v"]
 
 
 def repair(
