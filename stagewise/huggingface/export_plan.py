@@ -1,7 +1,7 @@
 """What a model's folder will hold, whether its tensors come from live ranks or from a checkpoint."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -104,8 +104,7 @@ class ExportPlan:
 
     def _model_outputs(self) -> list[Output]:
         shapes = {name: info.shape for name, info in self._held.items()}
-        for tie in self._model.ties:
-            self._require_equal([name for name in tie if name in shapes])
+        self._require_equal(self._model.ties, shapes)
         return [self._output(conversion, conversion.regions) for conversion in self._conversions(shapes)]
 
     def _merged_outputs(self) -> list[Output]:
@@ -115,8 +114,7 @@ class ExportPlan:
         if broken:
             self._model = model.untied(broken)
         inputs = {name for tie in self._model.ties for each in tie for name in origins[each].inputs}
-        for group in model.adapter_layout.tie_groups:
-            self._require_equal([name for name in group if name in inputs])
+        self._require_equal(model.adapter_layout.tie_groups, inputs)
 
         outputs, layers = [], dict[str, Output]()
         for conversion in self._conversions(dict(model.shapes)):
@@ -149,9 +147,7 @@ class ExportPlan:
             if name in trained or plain in self._assets.absent or (may_be_resized and self._vocab_size in shape):
                 keys[name] = name
         self._require_held(list(keys.values()))
-        written = set(keys.values())
-        for group in model.adapter_layout.tie_groups:
-            self._require_equal([name for name in group if name in written])
+        self._require_equal(model.adapter_layout.tie_groups, set(keys.values()))
         if len(model.adapters) > 1:
             self.notes.append(f"Only the active adapter, {printable(model.active_adapters[0])}, was written.")
         conversions = [renamed(key, name, shapes[name]) for key, name in keys.items()]
@@ -186,9 +182,10 @@ class ExportPlan:
             {key: TensorInfo(dtype, shape) for key, shape in conversion.stored.items()}, inputs, (conversion,)
         )
 
-    def _require_equal(self, names: Sequence[str]) -> None:
-        if len(names) > 1:
-            self.ties.append(tuple(names))
+    def _require_equal(self, ties: Iterable[Sequence[str]], used: Collection[str]) -> None:
+        for tie in ties:
+            if len(names := tuple(name for name in tie if name in used)) > 1:
+                self.ties.append(names)
 
     def _require_held(self, names: Sequence[str]) -> None:
         shapes = shapes_of(self._model.with_adapters)

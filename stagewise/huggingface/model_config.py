@@ -42,21 +42,15 @@ class ModelConfig:
 
     def switch(self, key: str, default: bool = False) -> bool:
         """True or false."""
-        if not isinstance(value := self._get(key, default), bool):
-            raise self.invalid(key, "true or false")
-        return value
+        return self._get(key, default, bool, "true or false")
 
     def text(self, key: str, default: str | None = None) -> str:
         """A string."""
-        if not isinstance(value := self._get(key, default), str):
-            raise self.invalid(key, "a string")
-        return value
+        return self._get(key, default, str, "a string")
 
     def section(self, key: str) -> "ModelConfig":
         """A nested object; an empty one if it is absent."""
-        if not isinstance(value := self._get(key, {}), dict):
-            raise self.invalid(key, "an object")
-        return ModelConfig(f"{key} in {self.where}", value)
+        return ModelConfig(f"{key} in {self.where}", self._get(key, {}, dict, "an object"))
 
     def has(self, key: str) -> bool:
         """Whether the key is there and not null."""
@@ -67,10 +61,12 @@ class ModelConfig:
         found = printable(json.dumps(self.values[key]))[:80]
         return ConfigError(f'{self.where} has "{key}": {found}. It must be {wanted}.')
 
-    def _get(self, key: str, default: object) -> Any:
+    def _get(self, key: str, default: object, kind: type = object, wanted: str = "") -> Any:
         if not self.has(key) and default is None:
             raise ConfigError(f'{self.where} has no "{key}". Give the {CONFIG_FILE} of a Hugging Face language model.')
-        return self.values[key] if self.has(key) else default
+        if not isinstance(value := self.values[key] if self.has(key) else default, kind):
+            raise self.invalid(key, wanted)
+        return value
 
 
 def read_model_config(path: PathLike | Store) -> ModelConfig:

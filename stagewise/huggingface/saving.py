@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import xxhash
 from torch import nn
 
 from stagewise.checkpoint.collectives import Collectives
+from stagewise.checkpoint.format.data_file import block_checksums
 from stagewise.checkpoint.save.transformers_record import (
     Assets,
     assets_of,
@@ -29,7 +29,7 @@ from stagewise.huggingface.gathering import Exchange, Holders, Holding, Round
 from stagewise.huggingface.key_mapping import Region
 from stagewise.huggingface.local_shards import LocalWeight, local_weights
 from stagewise.huggingface.meta_model import MetaModel
-from stagewise.huggingface.safetensors_files import TensorInfo, stored_bytes
+from stagewise.huggingface.safetensors_files import TensorInfo
 from stagewise.names import summarize_names
 from stagewise.pipeline.layout import Layout
 
@@ -181,15 +181,8 @@ def _write(task: _Task, writer: FolderWriter, whole: MetaModel, exchange: Exchan
         tied = {}
         for name, has_transpose in task.tied.items():
             (tensor,) = exchange.next_regions()
-            tied[name] = tensor.cpu().clone() if has_transpose else _digest(tensor)
+            tied[name] = tensor.cpu().clone() if has_transpose else block_checksums(tensor)
         return tied
-
-
-def _digest(tensor: torch.Tensor) -> str:
-    digest = xxhash.xxh3_128()
-    for view in stored_bytes(tensor, tensor.dtype):
-        digest.update(view)
-    return digest.hexdigest()
 
 
 def _require_equal_ties(plan: ExportPlan, tied: Mapping[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """Reading every byte of a checkpoint once: checksums, NaN and Inf."""
 
 import os
-import threading
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -42,22 +41,17 @@ def check_data(stored: StoredCheckpoint, skip: Collection[str], progress: Progre
             names_of.setdefault(chunk, []).append(name)
     checks = DataChecks(sum(chunk.length for chunk in names_of))
     meter = Meter(checks.bytes_read, progress)
-    pending = sorted(names_of, key=lambda chunk: (chunk.file, chunk.offset), reverse=True)
-    lock = threading.Lock()
-
-    def next_chunk() -> Chunk | None:
-        with lock:
-            return pending.pop() if pending else None
+    chunks = sorted(names_of, key=lambda chunk: (chunk.file, chunk.offset))
+    pending = iter(chunks)  # Each thread takes the next one.
 
     def work() -> None:
         try:
             with stored.new_reader() as reader:
-                while chunk := next_chunk():
+                for chunk in pending:
                     _check_copies(reader, stored.contents, names_of[chunk], chunk, checks)
                     meter.advance(chunk.length)
         finally:
-            with lock:
-                pending.clear()  # After an error or Ctrl-C, the other threads stop too.
+            chunks.clear()  # After an error or Ctrl-C, the other threads stop too.
 
     helpers = _thread_count(stored) - 1
     with ThreadPoolExecutor(max(1, helpers)) as pool:

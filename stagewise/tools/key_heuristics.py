@@ -18,7 +18,6 @@ from stagewise.checkpoint.format.key_patterns import (
     split_optimizer_key,
     stage_prefix,
 )
-from stagewise.checkpoint.format.keys import parameter_of
 from stagewise.checkpoint.format.other_writers import HF_SHARD
 from stagewise.names import fold_numbers, printable
 from stagewise.tools.findings import Finding, finding_about
@@ -59,9 +58,11 @@ def prefixed_keys(contents: Contents) -> list[str]:
 
 def trained_parameters(contents: Contents) -> set[str]:
     """The names that the parameters with optimizer state have, or would have, among the weights."""
-    weights, names = set(contents.names(Role.MODEL)), contents.names(Role.OPTIMIZER)
-    prefix = container_prefix(weights, (key.parameter for key in map(split_optimizer_key, names) if key))
-    return set(filter(None, (parameter_of(name, weights, prefix) for name in names)))
+    weights = set(contents.names(Role.MODEL))
+    keys = [key for key in map(split_optimizer_key, contents.names(Role.OPTIMIZER)) if key]
+    prefix = container_prefix(weights, (key.parameter for key in keys))
+    by_name = [key for key in keys if key.table == "state" and not key.parameter.isdecimal()]
+    return {prefix + key.among(weights, prefix).parameter for key in by_name}
 
 
 def absent_layers(weights: Iterable[str]) -> list[str]:
@@ -144,11 +145,8 @@ def _ends_without_layers(contents: Contents, layer_writers: set[int | None]) -> 
     """With ``dedup_save_to_lowest_rank``, or an embedding larger than the layers, one rank writes them all."""
     ends = [name for name in contents.names(Role.MODEL) if is_embedding(name) or is_head(name)]
     if layer_writers and (alone := [name for name in ends if writer_of(contents.entries[name]) not in layer_writers]):
-        message = (
-            "The rank that wrote {} wrote no layer. A guess from the names: if it was a pipeline stage with layers, "
-            f"they were dropped in a collision. {_USE_A_REFERENCE}"
-        )
-        yield finding_about("collision", alone, message, certain=False)
+        meaning = f"if it was a pipeline stage with layers, they were dropped in a collision. {_USE_A_REFERENCE}"
+        yield _guess("collision", alone, "The rank that wrote {} wrote no layer", meaning)
 
 
 def _written_out_of_turn(contents: Contents, ranks: set[int | None]) -> bool:

@@ -111,16 +111,14 @@ def _depths(config: ModelConfig) -> tuple[int, ...]:
 def _compare_depths(stored: Shapes, depths: tuple[int, ...], source: str) -> Iterator[Finding]:
     """A config does not say which list of layers is which tower's, so each depth takes any list that has it."""
     lists = layer_lists(stored)
-    towers = {head: layers for head, layers in lists.items() if is_list_of_blocks(layers)} or lists
-    found_any, unmatched = bool(towers), []
+    towers = {head: layers for head, layers in lists.items() if is_list_of_blocks(layers)} or lists or {"layers.": {}}
+    unmatched = []
     for depth in depths:
         fitting = [head for head, layers in towers.items() if sorted(layers) == list(range(depth))]
         if fitting:
             del towers[fitting[0]]
         else:
             unmatched.append(depth)
-    if not found_any:
-        towers = {"layers.": {}}
     for depth in unmatched:
         if not towers:
             message = (

@@ -77,14 +77,6 @@ def find_model_keys(contents: Contents, model_names: Iterable[str], prefix: str)
     return keys
 
 
-def parameter_of(name: str, weights: Collection[str], prefix: str = "") -> str | None:
-    """The parameter whose optimizer state the entry is, if that is stored by name."""
-    key = split_optimizer_key(name)
-    if key is None or key.table != "state" or key.parameter.isdecimal():
-        return None
-    return prefix + key.among(weights, prefix).parameter
-
-
 def unflatten(contents: Contents, values: Mapping[str, Any], depth: int = 0) -> Any:
     """The entries' values as the nested dict that they were, less its first ``depth`` levels."""
     root = _Level()

@@ -179,10 +179,8 @@ def tied_names(keys: Sequence[ModelKey], layout: Layout | None) -> dict[str, tup
     return {name: tie for tie in ties for name in tie}
 
 
-def mismatch(entry: Entry, value: Any) -> str | None:
+def mismatch(entry: Entry, value: torch.Tensor) -> str | None:
     """Why ``entry`` cannot be loaded into ``value``. Only floating-point types are converted."""
-    if not is_dense(value):
-        return None
     if entry.dtype is None:
         return "a tensor here, and none in the checkpoint"
     if entry.shape != global_shape(value):

@@ -62,16 +62,14 @@ def _read_prefixed(stored: StoredCheckpoint, against: ReferenceModel | None) -> 
         value = LazyEntry(entry.role, contents.path_of(name), entry.dtype, entry.shape, read, entry.chunks)
         by_stage.setdefault(stage_prefix(name), []).append(value)
     unprefixed = by_stage.pop(None, [])
-    if not by_stage:
-        raise _nothing_to_restore(stored, against)
     source = RepairInput("prefixes", str(stored.store))
     for number in sorted(number for number in by_stage if number is not None):
         part = SavedPart(f"PP{number}", (number,))
         source.add(assign_roles(by_stage[number]), part.values, number)
         source.parts += [part] if part.values else []
-    source.add(assign_roles(unprefixed), source.unassigned, -1)
     if not source.parts:
         raise _nothing_to_restore(stored, against)
+    source.add(assign_roles(unprefixed), source.unassigned, -1)
     return source
 
 

@@ -7,16 +7,16 @@ from functools import partial
 
 from stagewise.checkpoint.format.builder import build_checkpoint
 from stagewise.checkpoint.format.index import PER_RANK_KEY, Contents, Entry, Role
-from stagewise.checkpoint.format.key_patterns import layer_lists, matches, split_optimizer_key
+from stagewise.checkpoint.format.key_patterns import matches, split_optimizer_key
 from stagewise.checkpoint.storage import Store
 from stagewise.errors import ConfigError, IncompleteCheckpointError
 from stagewise.huggingface.folder_writer import Written
-from stagewise.names import natural_key, printable, split_at_layer, summarize_names
+from stagewise.names import printable, split_at_layer, summarize_names
 from stagewise.tools.progress import Meter, Progress
 from stagewise.tools.reference_model import ReferenceModel
 from stagewise.tools.repair import stage_order
 from stagewise.tools.repair.optimizer_state import MEMBER_LISTS, follow_parameters
-from stagewise.tools.repair.renumber import StageLayers, colliding_lists, describe, new_name, renumber
+from stagewise.tools.repair.renumber import StageLayers, as_saved, colliding_lists, describe, new_name, renumber
 from stagewise.tools.repair.saved_stages import LazyEntry, RepairInput, SavedPart
 from stagewise.tools.verify import name_findings
 
@@ -64,7 +64,7 @@ def plan_repair(source: RepairInput, options: RepairOptions | None = None) -> Re
     if not parts:
         raise ConfigError(f"no stage of {source.where} is left to repair. Drop fewer.")
     heads = colliding_lists(parts)
-    stages = renumber(_stages(source, parts, options), heads, options.layers) if heads else _as_they_are(parts)
+    stages = renumber(_stages(source, parts, options), heads, options.layers) if heads else list(map(as_saved, parts))
     copies: dict[str, list[tuple[SavedPart | None, LazyEntry, str]]] = {}
     renamed = {}
     for part in {stage.part.label: stage.part for stage in stages}.values():
@@ -134,14 +134,6 @@ def _stages(source: RepairInput, parts: list[SavedPart], options: RepairOptions)
     return stages
 
 
-def _as_they_are(parts: list[SavedPart]) -> list[StageLayers]:
-    stages = []
-    for part in parts:
-        lists = layer_lists(part.names(Role.MODEL))
-        stages.append(StageLayers(part, {(head, n): n for head, layers in lists.items() for n in layers}))
-    return stages
-
-
 def _unassigned(source: RepairInput, heads: list[str], options: RepairOptions) -> list[LazyEntry]:
     values = [value for value in source.unassigned.values() if value.role is Role.MODEL or not options.weights_only]
     collided = []
@@ -205,6 +197,6 @@ def _mappings(stages: list[StageLayers]) -> list[StageMapping]:
         own = [each for each in stages if each.part is stage.part]
         moved = {layer for each in own for layer in each.numbers}
         rest = [n for n in stage.part.names(Role.MODEL) if (split_at_layer(n) or ("", 0))[:2] not in moved]
-        kept = summarize_names(sorted(rest, key=natural_key)) if stage is own[0] else ""
+        kept = summarize_names(rest) if stage is own[0] else ""
         mappings.append(StageMapping(index, stage.part.label, *describe(stage), kept))
     return mappings

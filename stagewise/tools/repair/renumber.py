@@ -18,12 +18,18 @@ class StageLayers:
     numbers: dict[tuple[str, int], int] = field(default_factory=dict)
 
 
+def as_saved(part: SavedPart) -> StageLayers:
+    """A part as one stage whose layers keep their numbers."""
+    lists = layer_lists(part.names(Role.MODEL))
+    return StageLayers(part, {(head, number): number for head, layers in lists.items() for number in layers})
+
+
 def colliding_lists(parts: Sequence[SavedPart]) -> list[str]:
     """The lists of layers in which two parts use the same number. All others have their true numbers already."""
     seen: set[tuple[str, int]] = set()
     heads: dict[str, None] = {}
     for part in parts:
-        own = {(head, number) for head, layers in layer_lists(part.names(Role.MODEL)).items() for number in layers}
+        own = set(as_saved(part).numbers)
         heads |= dict.fromkeys(sorted(head for head, _ in own & seen))
         seen |= own
     return list(heads)
@@ -55,8 +61,6 @@ def new_name(name: str, numbers: dict[tuple[str, int], int]) -> str:
 
 def describe(layers: StageLayers) -> tuple[str, str]:
     """A stage's layers before and after, such as ``layers.{0..15}`` and ``layers.{16..31}``."""
-    if not layers.numbers:
-        return "", ""
     old = fold_names(f"{head}{number}" for head, number in layers.numbers)
     new = fold_names(f"{head}{number}" for (head, _), number in layers.numbers.items())
     return ", ".join(old), ", ".join(new)
