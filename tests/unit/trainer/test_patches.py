@@ -163,7 +163,6 @@ def backward_through_recomputed_dropout(patched):
     torch.testing.assert_close(weight.grad.to_local(), 4 * own_rows.detach())  # Each is 4 w**4, or was dropped.
 
 
-@pytest.mark.nightly
 def test_the_compiler_still_puts_random_states_behind_meshes(ranks):
     ranks(2).close()  # DTensor's caches must hold no mesh of an earlier compilation. A failure also starts new ranks.
     with pytest.raises(AssertionError, match=r"to be Tensors, got types.*DeviceMesh"):
