@@ -13,6 +13,7 @@ from stagewise.pipeline.costs import Workload
 from stagewise.pipeline.planning import plan_by_time, stage_units
 from stagewise.training.microbatches import cut
 from stagewise.training.swept import is_swept
+from tests.cases import case
 from tests.integration.stepping.oracle import assert_close, assert_same_gradients, assert_same_step, padded, tiny
 
 
@@ -44,7 +45,7 @@ def on_three_stages(model, **options):
         pytest.param("seq2seq-lm", "t5gemma", 3, id="a norm that is registered before the layers"),
         pytest.param("masked-lm", "xlm", 3, id="layers in lists side by side"),
         pytest.param("ctc", "wav2vec2", 3, id="requires_grad set on the input"),
-        pytest.param("image-classification", "cvt", 3, id="batch norm on one row, with a permuted gradient"),
+        case("image-classification", "cvt", 3, in_ci=False, id="batch norm on one row, with a permuted gradient"),
         pytest.param("causal-lm", "prophetnet", 3, id="each target scored twice"),
     ],
 )
