@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, cast
 
 import torch.utils.data
 
@@ -33,7 +33,7 @@ def shielding_workers(numbers: Collection[signal.Signals]) -> Iterator[None]:
         return
     # multiprocessing has no hook that runs in a spawned worker. The replacement stays after the block, because a fork
     # server that was started in it hands the blocked signals on to later workers too, which must unblock them.
-    BaseProcess.start = _start  # type: ignore[method-assign, assignment]
+    cast(Any, BaseProcess).start = _start
     _ever_shielded.update(numbers)
     _shielded.extend(numbers)
     try:

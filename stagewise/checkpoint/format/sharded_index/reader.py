@@ -107,7 +107,8 @@ class IndexReader:
         self._page_parts = [Part(*part) for part in table["pages"]]
         require_whole_numbers([number for part in self._page_parts for number in part[:2]])
         self.stored_as: dict[str, str] = dict(table["stored_as"])
-        roles, all_numbers = {role.value: role for role in Role}, []
+        roles = {role.value: role for role in Role}
+        all_numbers: list[int] = []
         for name, (role, dtype, shape, path, *numbers) in table["keys"].items():
             all_numbers += shape + numbers
             count, box_page, box_list, file_page, file_list = numbers
@@ -142,7 +143,8 @@ class IndexReader:
             return footer
 
     def _read_footer(self, file: str, copy: str) -> _Footer:
-        footer, numbers = {}, []
+        footer: _Footer = {}
+        numbers: list[int] = []
         with self._reading(copy):
             rows = self._parse(copy, self._footer_parts[file])
             for name, offsets, sizes, offset, length, checksum, payload, blocks in rows:
