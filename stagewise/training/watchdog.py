@@ -68,7 +68,8 @@ class Watchdog:
         # A connection of its own, since a store's client serves one call at a time.
         self._store = dist.PrefixStore(f"watchdog/{ranks.broadcast(uuid.uuid4().hex)}", world.get_group_store().clone())
         self._rank, self._own, self._verdict = ranks.rank, _Beat(), ""
-        self._store.multi_set([str(ranks.rank), _VERDICT], [json.dumps(self._own), ""])
+        self._store.set(str(ranks.rank), json.dumps(self._own))
+        self._store.set(_VERDICT, "")
         self._hosts = ranks.all_gather(socket.gethostname())
         self._beats = dict.fromkeys(range(ranks.size) if ranks.is_coordinator else [0], _Beat())
         self._now = self._store_answered = 0.0

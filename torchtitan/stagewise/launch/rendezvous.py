@@ -101,7 +101,8 @@ class _FirstNode:
         self._nodes: dict[str, Node] = {}
         self._heard: dict[str, float] = {}
         self._round, self._ranks_store = Round(), server
-        self.store.multi_set([_NODES, _ROUND], ["", json.dumps(self._round)])
+        self.store.set(_NODES, "")
+        self.store.set(_ROUND, json.dumps(self._round))
 
     def poll(self, node: Node) -> Round:
         now = self._listen()
@@ -179,7 +180,7 @@ class _OtherNode:
                 node = self._node
                 self.store.set(self.identity, json.dumps([beat, node]))
                 if beat == 0:
-                    self.store.append(_NODES, f"{self.identity} ")
+                    self.store.append(_NODES, f"{self.identity} ")  # type: ignore[attr-defined]
                 if node.state == State.GONE:
                     return
                 current = Round(*json.loads(self.store.get(_ROUND)))

@@ -22,7 +22,7 @@ def hand_over_snapshots(folder: PathLike, local_folder: PathLike, staying_ranks:
     for name in sorted(set().union(*ranks.all_gather(disk.names()))):
         snapshot = disk.snapshot(name)
         intact = snapshot.intact_files(beside.index(ranks.rank), len(beside))
-        on_lower_ranks = set()
+        on_lower_ranks: set[str] = set()
         for files in ranks.all_gather(intact)[: ranks.rank]:
             on_lower_ranks.update(file.name for file in files)
         to_send = [file for file in intact if file.name not in on_lower_ranks and ranks.rank >= staying_ranks]
