@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from scripts.nightly.hosts import Host
 from scripts.nightly.lost_nodes.jobs import (
     NARROW,
     ROOT,
@@ -59,20 +60,28 @@ def named_in_time(job: Job, launcher: Launcher, pattern: str, since: float) -> f
     return seconds
 
 
+def loses_a_node_and_gets_one(job: Job, lose: Callable[[Host], None], ranks_left: int, choice: str) -> str:
+    first, _, third, _ = start_nodes(job, 4)
+    since = time.time()
+    lose(third.host)
+    lost = goes_on(job, ranks_left, since)
+    require(first.said(choice), "it did not say what it chose")
+    since = time.time()
+    job.start()
+    goes_on(job, 4, since, most_lost=0)
+    return f"lost {lost} steps, then none; tensors within {job.finish():.1e}"
+
+
+def kill(host: Host) -> None:
+    host.signal_all(signal.SIGKILL)
+
+
 @case
 def four_stages_go_on_as_three_and_finish_as_four(folder: Path) -> str:
     """With the shipped script, the default model, and no restarts to spend."""
     script, training = [str(ROOT / "run_llama_train.sh")], "--parallelism.pipeline_parallel_degree 4"
     with job_on_hosts(folder, "3:4", training, timeout=20, command=script) as job:
-        first, _, third, _ = start_nodes(job, 4)
-        since = time.time()
-        power_off(third.host)
-        lost = goes_on(job, 3, since)
-        require(first.said("as PP=3, in place of PP=4. The global batch stays 8"), "it did not say what it chose")
-        since = time.time()
-        job.start()
-        goes_on(job, 4, since, most_lost=0)
-        return f"lost {lost} steps, then none; tensors within {job.finish():.1e}"
+        return loses_a_node_and_gets_one(job, power_off, 3, "as PP=3, in place of PP=4. The global batch stays 8")
 
 
 @case
@@ -80,7 +89,7 @@ def a_replacement_takes_the_place_of_a_killed_node(folder: Path) -> str:
     with job_on_hosts(folder, "2", TWO_STAGES, PET_MAX_RESTARTS=3) as job:
         first, second = start_nodes(job, 2)
         since = time.time()
-        second.host.signal_all(signal.SIGKILL)
+        kill(second.host)
         job.wait_for("wait for a replacement", lambda: first.said("Waiting up to 1800 s for 2 nodes", since))
         job.start()
         return f"lost {goes_on(job, 2, since)} steps; tensors within {job.finish():.1e}"
@@ -102,15 +111,18 @@ def a_node_joins_a_healthy_job_and_leaves_on_a_stop_signal(folder: Path) -> str:
 @case
 def fewer_replicas_leave_a_spare_node_that_hands_its_snapshots_over(folder: Path) -> str:
     with job_on_hosts(folder, "2:4", TWO_STAGES) as job:
-        first, _, third, _ = start_nodes(job, 4)
+        return loses_a_node_and_gets_one(job, kill, 2, "as PP=2, in place of PP=2 x DP=2.* Spare: node-3")
+
+
+@case
+def a_second_node_dies_while_the_job_starts_again(folder: Path) -> str:
+    with job_on_hosts(folder, "2:4", FOUR_STAGES) as job:
+        first, second, _, fourth = start_nodes(job, 4)
         since = time.time()
-        third.host.signal_all(signal.SIGKILL)
-        lost = goes_on(job, 2, since)
-        require(first.said("as PP=2, in place of PP=2 x DP=2.* Spare: node-3"), "it did not say what it chose")
-        since = time.time()
-        job.start()
-        goes_on(job, 4, since, most_lost=0)
-        return f"lost {lost} steps, then none; tensors within {job.finish():.1e}"
+        kill(second.host)
+        job.wait_for("start on three nodes", lambda: first.said("Running on 3 of 4 nodes", since))
+        power_off(fourth.host)
+        return f"lost {goes_on(job, 2, since)} steps; tensors within {job.finish():.1e}"
 
 
 @case
@@ -119,7 +131,7 @@ def a_job_that_does_not_fit_ends_with_the_reason_and_its_state(folder: Path) -> 
         folder, "3:4", f"{NARROW} --parallelism.pipeline_parallel_degree 1 --training.local_batch_size 1"
     ) as job:
         launchers = start_nodes(job, 4)
-        launchers.pop(2).host.signal_all(signal.SIGKILL)
+        kill(launchers.pop(2).host)
         for launcher in launchers:
             require(job.exit_status(launcher) == 1, f"{launcher.host.name} ended with {launcher.status()}")
             require(launcher.said("global batch of 4 is no multiple of 3"), f"{launcher.host.name} gave no reason")
