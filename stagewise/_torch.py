@@ -93,6 +93,11 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def backward_keeps_graph() -> bool:
+    """Whether the backward that is running may be repeated."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def linear_cross_entropy(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, chunk_size: int
 ) -> torch.Tensor | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagewise._torch import linear_cross_entropy
+from stagewise._torch import backward_keeps_graph, linear_cross_entropy
 from stagewise.errors import ConfigError
 from stagewise.training.logits.head import HeadCall
 
@@ -86,4 +86,5 @@ class KnownGradient(torch.autograd.Function):
             raise ConfigError(
                 "A cross-entropy that runs in chunks has no second derivative. Give it logits.clone() instead."
             )
-        return context.saved_tensors[0] * scale, None, None
+        (gradient,) = context.saved_tensors
+        return gradient * scale if backward_keeps_graph() else gradient.mul_(scale), None, None
