@@ -20,6 +20,10 @@ from torch.overrides import _get_current_function_mode as current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 
+SCHEDULES_SEND_INTEGERS = torch.__version__ >= "2.12"
+"""Earlier schedules ask for a gradient of all that a stage receives."""
+SCHEDULES_SPLIT_ANY_BACKWARD = torch.__version__ >= "2.13"
+
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
 
 

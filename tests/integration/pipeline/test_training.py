@@ -12,6 +12,7 @@ from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
 import stagewise
 from stagewise import TiedWeights, plan_stages, split_model
+from stagewise.checkpoint import Collectives
 from tests.cases import case
 from tests.unit.pipeline.models import from_transformers, tokens
 from tests.unit.pipeline.test_running import PaddingFromTokens, Pooled
@@ -109,6 +110,13 @@ def train_both_ways(name, schedule_name, steps, folder=None):
     return errors
 
 
+def train_or_hang_up(*arguments):
+    try:
+        return train_both_ways(*arguments)
+    finally:
+        Collectives().disconnect()
+
+
 def assert_close(errors_by_rank):
     print(errors_by_rank)
     assert all(error < 1e-5 for errors in errors_by_rank for error in errors.values())
@@ -126,7 +134,12 @@ def test_every_schedule_trains_as_the_unsplit_model_does(ranks, name, schedule):
 
 @pytest.mark.parametrize("schedule", ["Schedule1F1B", "ScheduleInterleaved1F1B", "ScheduleZBVZeroBubble"])
 def test_state_that_layers_share_crosses_between_ranks_and_its_gradient_comes_back(ranks, schedule):
-    assert_close(ranks(2).run(train_both_ways, "sharing", schedule, 2))
+    if schedule == "ScheduleZBVZeroBubble" and torch.__version__ < "2.13":  # It would miscount a norm's gradient.
+        refusal = ranks(2).outcomes(train_or_hang_up, "sharing", schedule, 2)
+        ranks(2).close()
+        assert any("uses a weight twice" in str(outcome) for outcome in refusal)
+    else:
+        assert_close(ranks(2).run(train_both_ways, "sharing", schedule, 2))
 
 
 @pytest.mark.parametrize("name", ["llama", case("distilgpt2", in_ci=False)])

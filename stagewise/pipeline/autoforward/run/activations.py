@@ -2,7 +2,8 @@
 
 A later stage runs the forward from the top, so it needs the input's shape, and the keywords that the stage before it
 had. It can usually read the shape off the activation (batch and length). When it cannot, or when there are keywords,
-the sender adds two tensors of no elements, whose shapes say both.
+the sender adds two tensors of no elements, whose shapes say both. For schedules that send no integers, those cross as
+float64, and the first shape goes on with their own dtypes.
 """
 
 import zlib
@@ -11,12 +12,15 @@ from typing import Any
 
 import torch
 
+from stagewise._torch import SCHEDULES_SEND_INTEGERS
 from stagewise.pipeline.autoforward.placeholder import Unsplittable
 from stagewise.pipeline.autoforward.trace.boundaries import Boundary
 
 Shape = tuple[int, ...]
 
 _NAMED_BITS, _BITS = 32, 60  # The size of a dimension is a signed number of 64 bits.
+_DTYPES = (None, None, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+"""By the size that stands for it. 1 is for a tensor that crosses as it is."""
 
 
 def keyword_bits(keywords: Mapping[str, Any], names: Sequence[str]) -> int:
@@ -48,10 +52,13 @@ def pack(
 ) -> torch.Tensor | tuple[torch.Tensor, ...]:
     sent = [tensor.contiguous() for tensor in crossing]
     is_implied = example is None or input_shape is None or _implied_shape(boundary, sent[0], example) == input_shape
-    if keywords or not is_implied:
+    codes = [_DTYPES.index(tensor.dtype) if tensor.dtype in _DTYPES else 1 for tensor in sent]
+    codes = [] if SCHEDULES_SEND_INTEGERS or max(codes) == 1 else codes
+    if keywords or codes or not is_implied:
         # torch 2.11 expects a gradient for all that a stage sends, so these are cut from a tensor that has one.
         nothing = _first_differentiable(sent).flatten()[:0]
-        sent += [nothing.reshape(*input_shape or (), 0).clone(), nothing.reshape(keywords, 0).clone()]
+        sent = [tensor.double() + nothing.sum() if codes and tensor.dtype in _DTYPES else tensor for tensor in sent]
+        sent += [nothing.reshape(*input_shape or (), 0, *codes).clone(), nothing.reshape(keywords, 0).clone()]
     return sent[0] if len(sent) == 1 else tuple(sent)
 
 
@@ -72,10 +79,19 @@ def unpack(
     if not has_facts:
         return received, None if example is None else _implied_shape(boundary, received[0], example), 0
     *crossing, shape, keywords = received
+    end = shape.shape.index(0)
+    codes = shape.shape[end + 1 :]
+    expecting_gradients = [shape, keywords, *(crossing if codes else ())]
+    for number, code in enumerate(codes):
+        if (dtype := _DTYPES[code]) is not None:
+            if crossing[number].dtype != torch.float64:
+                raise Unsplittable("integers cross as float64 on this torch, and a wrapper cast them; use torch 2.12")
+            crossing[number] = crossing[number].detach().to(dtype)
     if shape.requires_grad:
         carrier = _first_differentiable(crossing)
-        crossing = [each + (shape.sum() + keywords.sum()) if each is carrier else each for each in crossing]
-    return crossing, tuple(shape.shape[:-1]), len(keywords)
+        nothing = torch.stack([each.flatten()[:0].sum().to(carrier.dtype) for each in expecting_gradients]).sum()
+        crossing = [each + nothing if each is carrier else each for each in crossing]
+    return crossing, tuple(shape.shape[:end]), len(keywords)
 
 
 def _first_differentiable(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

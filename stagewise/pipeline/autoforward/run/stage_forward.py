@@ -11,11 +11,12 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from stagewise._torch import tree_map_only
+from stagewise._torch import SCHEDULES_SPLIT_ANY_BACKWARD, tree_map_only
 from stagewise.errors import LayoutError
 from stagewise.pipeline.autoforward.calling_convention import Convention, adapt, as_tensors
 from stagewise.pipeline.autoforward.checks.randomness import RandomnessGuard
 from stagewise.pipeline.autoforward.checks.side_effects import Snapshot
+from stagewise.pipeline.autoforward.checks.split_backward import guard_split_backward
 from stagewise.pipeline.autoforward.meta_copy import MetaCopy, assumed_attribute, is_tensors, left_in_argument
 from stagewise.pipeline.autoforward.placeholder import (
     Placeholder,
@@ -52,7 +53,10 @@ class StageForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Dynamo cannot trace the proxies. Layers that were compiled one by one stay compiled.
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
-        return run(args, kwargs)
+        result = run(args, kwargs)
+        if self.entry is not None and not SCHEDULES_SPLIT_ANY_BACKWARD:
+            guard_split_backward(tensors_in(args), tensors_in(result))
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_proxies"}
